@@ -1,0 +1,162 @@
+"""A small GPT whose blocks run in any order.
+
+    model = GPT(GPTConfig())
+    logits, loss = model(idx, targets, order=[3, 0, 0, 7])
+
+Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and
+soft-capped logits. Both output projections start at zero, so every order starts as the identity.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+NORM_EPS = 1e-6
+ROPE_BASE = 10_000
+LOGIT_CAP = 30.0
+
+
+@dataclass
+class GPTConfig:
+    vocab_size: int = 2048
+    block_size: int = 1024
+    n_layer: int = 8
+    n_head: int = 5
+    n_embd: int = 320
+    mlp_ratio: int = 4
+    shared_mlp: bool = False
+    dropout: float = 0.3
+    attn_dropout: float = 0.3
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    if p == 0:
+        return x
+    if x.device.type != "cpu":
+        return F.dropout(x, p)
+    # A CPU draws random numbers one at a time, so cut each 64-bit draw into four 16-bit ones.
+    draws = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 3) // 4,))
+    noise = draws.view(torch.int16)[: x.numel()].view(x.shape)
+    return x * (noise >= int(p * 2**16) - 2**15) / (1 - p)
+
+
+def soft_cap(x: Tensor) -> Tensor:
+    """LOGIT_CAP * tanh(x / LOGIT_CAP), through the sigmoid, which a CPU computes three times faster."""
+    return 2 * LOGIT_CAP * torch.sigmoid(x * (2 / LOGIT_CAP)) - LOGIT_CAP
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + half]) by an angle that grows with the position."""
+    cos, sin = rope
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    """Causal attention over (B, heads, T, head size), dropping a share p of the weights."""
+    if q.device.type != "cpu":
+        return F.scaled_dot_product_attention(q.type_as(v), k.type_as(v), v, dropout_p=p, is_causal=True)
+    if p == 0:
+        with torch.autocast("cpu", enabled=False):  # the fused CPU kernel's backward is slow in bf16
+            return F.scaled_dot_product_attention(q, k, v.type_as(q), is_causal=True)
+    T, D = q.shape[-2:]  # the fused CPU kernel has no dropout
+    future = torch.arange(T) > torch.arange(T)[:, None]
+    scores = (q / math.sqrt(D) @ k.mT).masked_fill(future, -math.inf)
+    return dropout(scores.softmax(dim=-1), p) @ v
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.n_head, self.dropout = config.n_head, config.attn_dropout
+        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
+        self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        nn.init.normal_(self.qkv.weight, std=0.02 / math.sqrt(2 * config.n_layer))
+        nn.init.zeros_(self.proj.weight)
+
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
+        B, T, C = x.shape
+        q, k, v = self.qkv(x).view(B, T, 3, self.n_head, -1).unbind(2)  # each (B, T, heads, head size)
+        q, k = (rotate(F.rms_norm(t.type_as(x), t.shape[-1:], eps=NORM_EPS), rope) for t in (q, k))
+        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.dropout if self.training else 0)
+        return self.proj(y.transpose(1, 2).reshape(B, T, C))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.fc = nn.Linear(config.n_embd, config.mlp_ratio * config.n_embd, bias=False)
+        self.proj = nn.Linear(config.mlp_ratio * config.n_embd, config.n_embd, bias=False)
+        nn.init.normal_(self.fc.weight, std=0.02 / math.sqrt(2 * config.n_layer))
+        nn.init.zeros_(self.proj.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = F.relu(self.fc(x))
+        return self.proj(h * h)
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig, mlp: MLP) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.attn_norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
+        self.attn = Attention(config)
+        self.rescaler: nn.Module = nn.Identity()  # a slot, filled by spectral.py
+        self.mlp_norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
+        p = self.dropout if self.training else 0
+        x = x + dropout(self.attn(self.attn_norm(x), rope), p)
+        return x + dropout(self.mlp(self.mlp_norm(self.rescaler(x))), p)
+
+
+class GPT(nn.Module):
+    rope: Tensor
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        if config.n_embd % (2 * config.n_head):
+            raise ValueError(f"n_embd={config.n_embd} must be n_head={config.n_head} times an even head size")
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        nn.init.normal_(self.wte.weight, std=0.02)
+        shared = MLP(config) if config.shared_mlp else None
+        self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
+        self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
+
+        half = config.n_embd // config.n_head // 2
+        angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
+        self.register_buffer("rope", torch.stack([angles.cos(), angles.sin()]), persistent=False)  # (2, T, 1, half)
+
+    def forward(
+        self, idx: Tensor, targets: Tensor | None = None, order: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Logits (B, T, vocab_size) and, given targets, the mean loss. No order means the plain stack."""
+        return self.head(self.trunk(self.wte(idx), order), targets)
+
+    def trunk(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """Run embeddings (B, T, C) through the blocks that `order` lists."""
+        T, n_layer = x.size(1), self.config.n_layer
+        if T > self.config.block_size:
+            raise ValueError(f"{T} tokens do not fit block_size={self.config.block_size}")
+        x = dropout(x, self.config.dropout if self.training else 0)
+        rope = self.rope[:, :T]
+        for i in range(n_layer) if order is None else order:
+            if not 0 <= i < n_layer:
+                raise ValueError(f"the order names block {i}, but the blocks are 0 to {n_layer - 1}")
+            x = self.blocks[i](x, rope)
+        return x
+
+    def head(self, x: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        raw = F.linear(self.norm(x), self.wte.weight).type_as(x)
+        logits = soft_cap(raw)
+        if targets is None:
+            return logits, None
+        # Cross-entropy, in the form that compiles to one pass. The cap keeps exp() from overflowing.
+        nats = logits.exp().sum(-1, keepdim=True).log() - soft_cap(raw.gather(-1, targets[..., None]))
+        return logits, nats.mean()
