@@ -1,0 +1,2 @@
+# The plain stack: each block once, in order.
+program = "stack"

@@ -1,0 +1,2 @@
+# The whole stack, run 1 to 4 times.
+program = "loop"

@@ -1,0 +1,2 @@
+# 4 to 32 blocks, drawn with replacement.
+program = "shuffle"

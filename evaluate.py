@@ -1,0 +1,141 @@
+"""Score a run in bits per byte, from a sliding window.
+
+python evaluate.py RUN                       # val, with the run's own order
+python evaluate.py RUN --split test --json
+python evaluate.py RUN --order 0,1,1,5       # any order
+python evaluate.py RUN --programs 16         # mean probability over 16 random orders
+python evaluate.py RUN --input letter.txt    # any text
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import checkpoint
+import cli
+import dataset
+import hardware
+import prepare
+import programs
+from cli import InputError
+from model import GPT
+from programs import Order
+from settings import Config
+from tokenizer import Tokenizer
+
+BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
+
+
+def report_stride(cfg: Config) -> int:
+    """The stride of reported figures. It is one per scale, since it moves a score more than methods do."""
+    return max(1, cfg.block_size // (8 if cfg.scale == "full" else 2))
+
+
+def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[tuple[int, int, int]]:
+    """(start, first, end): the window that begins at token `start` scores tokens first..end-1."""
+    start, first = 0, 1
+    while first < n_tokens:
+        end = min(start + block_size + 1, n_tokens)
+        yield start, first, end
+        start, first = start + stride, end
+
+
+@torch.no_grad()
+def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int) -> np.ndarray:
+    """Each token's cost in bits, in float32. The first has no context and is not scored: it gets 0."""
+    device, T = model.wte.weight.device, min(model.config.block_size, len(tokens) - 1)
+    spans = list(windows(len(tokens), T, stride))
+    bits = np.zeros(len(tokens), np.float32)
+    per_batch = max(1, BATCH_TOKENS[device.type] // max(1, T))
+    for i in range(0, len(spans), per_batch):
+        batch = spans[i : i + per_batch]
+        rows = np.zeros((len(batch), T + 1), np.int64)  # padding comes last, so no scored token sees it
+        scored = np.zeros((len(batch), T), bool)
+        for row, (start, first, end) in enumerate(batch):
+            rows[row, : end - start] = tokens[start:end]
+            scored[row, first - start - 1 : end - start - 1] = True
+        idx, keep = torch.from_numpy(rows).to(device), torch.from_numpy(scored).to(device)
+        logits, _ = model.head(model.trunk(model.wte(idx[:, :-1]), order)[keep])
+        nats: Tensor = torch.nn.functional.cross_entropy(logits, idx[:, 1:][keep], reduction="none")
+        bits[batch[0][1] : batch[-1][2]] = nats.cpu().numpy() / math.log(2)
+    return bits
+
+
+def mix(members: Sequence[np.ndarray]) -> np.ndarray:
+    """Each token's bits under the mean of the members' probabilities."""
+    return math.log2(len(members)) - np.logaddexp2.reduce(-np.stack(members), axis=0)
+
+
+def bpb(bits: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> float:
+    return float(bits.sum(dtype=np.float64) / tokenizer.token_bytes[tokens].sum())
+
+
+def per_work(bits: np.ndarray, works: list[dict[str, Any]]) -> dict[str, float]:
+    parts = np.split(bits, [work["start"] for work in works[1:]])
+    return {w["title"]: float(part.sum(dtype=np.float64) / w["bytes"]) for w, part in zip(works, parts, strict=True)}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or a checkpoint")
+    text, how = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
+    text.add_argument("--split", choices=["val", "test"], help="a split of the run's dataset (default: val)")
+    text.add_argument("--input", type=Path, metavar="FILE", help="score this text instead")
+    parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
+    how.add_argument("--order", help="block indices, such as 0,1,1,5 (default: the run's own)")
+    how.add_argument("--programs", type=int, metavar="N", help="an ensemble of N orders from the run's sampler")
+    parser.add_argument("--seed", type=int, default=0, help="seeds those orders")
+    parser.add_argument("--stride", type=int, help="default: block_size / 8 at full scale, / 2 at CPU scale")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+
+    hardware.keep_freed_memory()
+    run = checkpoint.load_run(args.run, hardware.pick_device(args.device))
+    stride = report_stride(run.cfg) if args.stride is None else args.stride
+    if not 1 <= stride <= run.cfg.block_size:
+        raise InputError(f"--stride must be from 1 to the context, block_size={run.cfg.block_size}, not {stride}")
+    if args.programs is None:
+        orders = [run.order if args.order is None else programs.parse(args.order, run.cfg.n_layer)]
+    elif args.programs >= 1 and args.seed >= 0:
+        orders = programs.ensemble(run.cfg, args.programs, args.seed)
+    else:
+        raise InputError("--programs must be at least 1, and --seed at least 0")
+
+    if args.input:
+        source, split = str(args.input), "input"
+        tokens, works = dataset.encode([(source, prepare.read_files([args.input], args.encoding)[0])], run.tokenizer)
+        if len(tokens) < 2:
+            raise InputError(f"{source} is a single token, and the first is never scored; give a longer text")
+    else:
+        source, split = run.cfg.dataset, args.split or "val"
+        with contextlib.redirect_stdout(sys.stderr):
+            prepare.ensure(source)
+        data = checkpoint.open_dataset(source, run.fingerprint)
+        tokens, works = data.tokens(split), data.meta[f"{split}_works"]
+
+    bits = mix([token_bits(run.model, tokens, order, stride) for order in orders])
+    score, kind = bpb(bits, tokens, run.tokenizer), "static" if len(orders) == 1 else "ensemble"
+    if args.json:
+        result = {"bpb": score, "kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders}
+        sizes = {"tokens": len(tokens), "bytes": sum(work["bytes"] for work in works)}
+        print(json.dumps(result | sizes | {"works": per_work(bits, works)}))
+        return
+    used = f"order {programs.show(orders[0])}" if kind == "static" else f"{len(orders)} {run.cfg.program} orders"
+    print(f"{source} {split}: {score:.4f} bpb ({kind}, stride {stride}, {used})")
+    if len(works) > 1:
+        for title, value in per_work(bits, works).items():
+            print(f"  {value:.4f}  {title}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

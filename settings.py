@@ -1,0 +1,111 @@
+"""Every key of a training run. The defaults are the post's baseline.
+
+Later wins: these defaults, the scale (config/cpu.py), config files, flags.
+"""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from cli import HERE, InputError
+from configurator import apply_file, key
+from hardware import pick_device
+from model import GPTConfig
+
+
+@dataclass
+class Config:
+    # the run
+    dataset: str = key("shakespeare", "a folder under data/; shakespeare and pydoc prepare themselves")
+    train_tokens: int = key(0, "train on this many tokens, taken from across the text; 0 is all", 0)
+    out_dir: str = key("", "the run's folder; by default a new one under runs/")
+    init_from: str = key("scratch", "scratch, resume (the run in out_dir), or a checkpoint to fine-tune")
+    overwrite: bool = key(False, "replace a run that is already in out_dir")
+    scale: str = key("auto", "full (the post's size), cpu (a scale model), or auto: full only on CUDA")
+    seed: int = key(1, "seeds the weights, batches, programs and dropout", 0, 2**63)
+    # the model
+    n_layer: int = key(8, "number of blocks", 1)
+    n_head: int = key(5, "attention heads", 1)
+    n_embd: int = key(320, "width", 2)
+    block_size: int = key(1024, "context, in tokens", 1)
+    mlp_ratio: int = key(4, "the MLP's width, in multiples of n_embd", 1)
+    shared_mlp: bool = key(False, "all blocks use one MLP")
+    dropout: float = key(0.3, "dropout on the embeddings and both residual branches", 0, 1)
+    attn_dropout: float = key(-1.0, "dropout on the attention weights; negative follows dropout", -1, 1)
+    # the order of the blocks
+    program: str = key("stack", "the sampler in programs.py that draws each step's order")
+    min_depth: int = key(4, "shuffle, sorted: the shortest order", 1)
+    max_depth: int = key(32, "shuffle, sorted: the longest order", 1)
+    min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1)
+    max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1)
+    layerdrop: float = key(0.2, "layerdrop: each block's chance of being left out", 0, 1)
+    # the neuron-switch rescaler
+    spectral: bool = key(False, "put the neuron-switch rescaler before each MLP")
+    spectral_directions: int = key(10, "directions that each block remaps (at most n_embd)", 1)
+    spectral_bins: int = key(64, "straight pieces in each map", 1)
+    spectral_smoothing: float = key(2.0, "the Gaussian kernel's width, in bins; 0 is none", 0)
+    spectral_max_slope: float = key(4.0, "slopes stay between this and its inverse", 1)
+    spectral_interval: int = key(10, "steps between updates of the maps", 1)
+    spectral_rate: float = key(0.01, "how far a map moves toward its target, per step", 0, 1)
+    spectral_start: int = key(100, "the maps stay the identity until this step", 0)
+    # the optimizer
+    batch_size: int = key(32, "windows per step, over all micro-batches and ranks", 1)
+    micro_batch_size: int = key(0, "windows per forward pass; 0 takes what fits in memory", 0)
+    max_iters: int = key(5000, "optimizer steps", 1)
+    warmup_iters: int = key(500, "steps of linear warm-up, before a cosine to 5% of the peak", 0)
+    learning_rate: float = key(3e-3, "AdamW's peak rate, for the embeddings and gains", 0)
+    muon_lr: float = key(0.02, "Muon's peak rate, for the blocks' matrices", 0)
+    weight_decay: float = key(0.25, "decoupled decay on everything but the gains", 0)
+    grad_clip: float = key(1.0, "the gradient's greatest norm; 0 is no limit", 0)
+    ema_decay: float = key(0.999, "decay of the weight average, which is what gets scored", 0, 1)
+    # logging and hardware
+    eval_interval: int = key(250, "steps between scoring val and saving", 1)
+    log_interval: int = key(10, "steps between rows of log.csv", 1)
+    device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
+    dtype: str = key("auto", "auto, float32, bfloat16 or float16")
+    compile: bool = key(True, "compile the blocks and the loss")
+
+    def model_config(self, vocab_size: int) -> GPTConfig:
+        values = asdict(self) | {"vocab_size": vocab_size}
+        if self.attn_dropout < 0:
+            values["attn_dropout"] = self.dropout
+        return GPTConfig(**{f.name: values[f.name] for f in fields(GPTConfig)})
+
+    def check(self) -> None:
+        """Refuse keys that contradict each other. Each key's own range was checked as it was read."""
+        if self.n_embd % self.n_head:
+            raise InputError(f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them")
+        if (head := self.n_embd // self.n_head) % 2:
+            raise InputError(f"the head size n_embd / n_head = {head} is odd; rotary positions need an even one")
+        for low, high in ("min_depth", "max_depth"), ("min_loops", "max_loops"):
+            if getattr(self, low) > getattr(self, high):
+                raise InputError(f"{low}={getattr(self, low)} is above {high}={getattr(self, high)}; lower it")
+
+
+# The keys that fix the shapes in a checkpoint, which a fine-tuning run inherits.
+SHAPE_KEYS = "n_layer n_head n_embd mlp_ratio shared_mlp spectral spectral_directions spectral_bins".split()
+
+
+def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
+    """The settings that these files and flags ask for, with the scale decided."""
+
+    def read(scale: str, dataset: str) -> Config:
+        values = asdict(Config(scale=scale, dataset=dataset))
+        if scale == "cpu":
+            values = apply_file(Config, HERE / "config/cpu.py", values)
+        values |= inherited or {}
+        for path in files:
+            values = apply_file(Config, path, values)
+        return Config(**values | flags)
+
+    # The scale applies first, yet anything later may name it, or the device and dataset that it
+    # depends on. Two trial readings find out: they agree on the scale only if something named it.
+    as_full, as_cpu = (read(scale, flags.get("dataset", Config.dataset)) for scale in ("full", "cpu"))
+    scale = as_full.scale if as_full.scale == as_cpu.scale else "auto"
+    if scale == "auto":
+        scale = "full" if pick_device(as_full.device).type == "cuda" else "cpu"
+    if scale not in ("full", "cpu"):
+        raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
+    cfg = read(scale, as_cpu.dataset)
+    cfg.scale = scale
+    return cfg
