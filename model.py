@@ -38,10 +38,11 @@ def dropout(x: Tensor, p: float) -> Tensor:
         return x
     if x.device.type != "cpu":
         return F.dropout(x, p)
-    # A CPU draws random numbers one at a time, so cut each 64-bit draw into four 16-bit ones.
-    draws = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 3) // 4,))
-    noise = draws.view(torch.int16)[: x.numel()].view(x.shape)
-    return x * (noise >= int(p * 2**16) - 2**15) / (1 - p)
+    # A CPU draws random numbers one at a time, so use each byte of a draw. That rounds p to 256ths.
+    cut = min(round(256 * p), 255)
+    noise = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 7) // 8,)).view(torch.uint8)[: x.numel()]
+    keep = (noise.view(x.shape).type_as(x) - (cut - 1)).clamp_(0, 1)  # noise >= cut; bool masks vectorize badly
+    return x * keep * (256 / (256 - cut))
 
 
 def soft_cap(x: Tensor) -> Tensor:
@@ -63,10 +64,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     if p == 0:
         with torch.autocast("cpu", enabled=False):  # the fused CPU kernel's backward is slow in bf16
             return F.scaled_dot_product_attention(q, k, v.type_as(q), is_causal=True)
-    T, D = q.shape[-2:]  # the fused CPU kernel has no dropout
-    future = torch.arange(T) > torch.arange(T)[:, None]
-    scores = (q / math.sqrt(D) @ k.mT).masked_fill(future, -math.inf)
-    return dropout(scores.softmax(dim=-1), p) @ v
+    # That kernel has no dropout. Taking the queries in bands at least skips most of the masked half.
+    bands, end = [], 0
+    for queries in (q / math.sqrt(q.size(-1))).split(256, dim=2):
+        start, end = end, end + queries.size(2)
+        future = torch.arange(end) > torch.arange(start, end)[:, None]
+        scores = (queries @ k[:, :, :end].mT).masked_fill(future, -math.inf)
+        bands.append(dropout(scores.softmax(dim=-1), p) @ v[:, :, :end])
+    return torch.cat(bands, dim=2)
 
 
 class Attention(nn.Module):
