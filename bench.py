@@ -1,0 +1,155 @@
+"""Time whole optimizer steps of the real training code: the default path against the plain one.
+
+    python bench.py [--scale cpu|full] [--json]
+
+The plain path is the same maths with --compile=False, in float32 on a CPU. Each path has a process
+of its own, for its start-up time and peak memory. They take turns, on the same batches and orders.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+import cli
+import hardware
+import prepare
+from dataset import Dataset
+from settings import Config, resolve
+from trainer import Trainer
+
+SLOW_BATCH = 2  # windows in a full-scale step without CUDA, where the real 32 take minutes
+
+
+def step_flops(cfg: Config, depth: float, vocab_size: int = prepare.VOCAB_SIZE) -> float:
+    """The model's matmuls, forward and backward, counting only the causal half of attention."""
+    block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + cfg.block_size
+    return 6 * cfg.batch_size * cfg.block_size * cfg.n_embd * (depth * block + vocab_size)
+
+
+def clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def matmul_peak(device: torch.device, dtype: str) -> float:
+    """FLOP/s: the best of 30 large matmuls."""
+    n = 8192 if device.type == "cuda" else 1024
+    a, seconds = torch.randn(n, n, device=device, dtype=hardware.DTYPES[dtype]), []
+    for _ in range(30):
+        start = clock(device)
+        torch.mm(a, a)
+        seconds.append(clock(device) - start)
+    return 2 * n**3 / min(seconds)
+
+
+def worker(cfg: Config, pipe: Connection) -> None:
+    """Take as many steps as asked, and report on them. Zero ends it."""
+    trainer = Trainer(cfg, Dataset(cfg.dataset), lambda line: print(line, file=sys.stderr))
+    while steps := pipe.recv():
+        start = clock(trainer.device)
+        flops = sum(step_flops(cfg, len(trainer.step()[1])) for _ in range(steps))
+        seconds = clock(trainer.device) - start
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if trainer.device.type == "cuda":
+            memory = torch.cuda.max_memory_allocated(trainer.device)
+            torch.cuda.empty_cache()  # make room for the other path
+        pipe.send({"seconds": seconds, "flops": flops, "memory": memory, "hardware": trainer.describe()})
+
+
+def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict[str, dict[str, Any]]:
+    context = multiprocessing.get_context("spawn")
+    pipes, startup = {}, {}
+    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in paths}
+    for name, cfg in paths.items():
+        start = time.perf_counter()
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=worker, args=(cfg, theirs), daemon=True).start()
+        theirs.close()
+        pipes[name].send(1)
+        pipes[name].recv()
+        startup[name] = time.perf_counter() - start
+    for _ in range(rounds):
+        for name, pipe in pipes.items():
+            pipe.send(steps)
+            turns[name].append(pipe.recv())
+
+    results = {}
+    for name, cfg in paths.items():
+        pipes[name].send(0)
+        seconds = sum(turn["seconds"] for turn in turns[name])
+        results[name] = {
+            "tokens_per_s": rounds * steps * cfg.batch_size * cfg.block_size / seconds,
+            "share_of_peak": sum(turn["flops"] for turn in turns[name]) / seconds / peak,
+            "peak_memory_gb": turns[name][-1]["memory"] / 1e9,
+            "startup_s": startup[name],
+            "batch_size": cfg.batch_size,
+            "hardware": turns[name][-1]["hardware"],
+        }
+    for result in results.values():
+        result["ratio"] = result["tokens_per_s"] / results["plain"]["tokens_per_s"]
+    return results
+
+
+def table(result: dict[str, Any]) -> str:
+    lines = ["| scale | program | path | batch | tokens/s | ratio | of matmul peak | peak memory | start-up |"]
+    lines.append("|---" * 9 + "|")
+    lines += [
+        "| {scale} | {program} | {path} | {batch_size} | {tokens_per_s:,.0f} | {ratio:.2f} | {share_of_peak:.0%} "
+        "| {peak_memory_gb:.2f} GB | {startup_s:.0f} s |".format(**row)
+        for row in result["rows"]
+    ]
+    return "\n".join(lines) + (
+        f"\n\n{result['hardware']}; matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s; torch {result['torch']}.\n"
+        f"At scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
+        f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the stack."
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--scale", choices=["cpu", "full"], help="time only this scale (default: both)")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each path takes (default: %(default)s)")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+    if args.rounds < 1:
+        raise cli.InputError("--rounds must be at least 1")
+
+    device = hardware.pick_device(args.device)
+    flags = {"device": args.device, "dataset": "pydoc", "spectral_start": 0}  # speed does not depend on the text
+    in_use = args.scale or resolve([], flags).scale
+    prepare.ensure("pydoc")
+    peak = matmul_peak(device, hardware.pick_dtype("auto", device))
+    result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
+    for scale in [args.scale] if args.scale else ["cpu", "full"]:
+        slow = scale == "full" and device.type != "cuda"
+        for program in "stack", "shuffle":
+            print(f"timing {program} at scale {scale}", file=sys.stderr)
+            cfg = resolve(
+                [], flags | {"scale": scale, "program": program} | ({"batch_size": SLOW_BATCH} if slow else {})
+            )
+            plain = replace(cfg, compile=False, dtype="auto" if device.type == "cuda" else "float32")
+            paths = {"plain": plain, "default": cfg}
+            if (scale, program) == (in_use, "stack"):
+                paths["default + rescaler"] = replace(cfg, spectral=True)
+            # A turn of ten steps holds one update of the rescaler's maps.
+            timed = race(paths, args.rounds, 1 if slow and len(paths) == 2 else cfg.spectral_interval, peak)
+            result["rows"] += [{"scale": scale, "program": program, "path": name} | row for name, row in timed.items()]
+            if (scale, program) == (in_use, "stack"):
+                result["rescaler_overhead"] = timed["default"]["ratio"] / timed["default + rescaler"]["ratio"] - 1
+            elif scale == in_use:
+                result |= {"speedup": timed["default"]["ratio"], "hardware": timed["default"]["hardware"]}
+    print(json.dumps(result, indent=1) if args.json else table(result))
+
+
+if __name__ == "__main__":
+    cli.run(main)
