@@ -8,10 +8,8 @@ python evaluate.py RUN --input letter.txt    # any text
 """
 
 import argparse
-import contextlib
 import json
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -118,8 +116,7 @@ def main(argv: list[str] | None = None) -> None:
             raise InputError(f"{source} is a single token, and the first is never scored; give a longer text")
     else:
         source, split = run.cfg.dataset, args.split or "val"
-        with contextlib.redirect_stdout(sys.stderr):
-            prepare.ensure(source)
+        prepare.ensure(source)
         data = checkpoint.open_dataset(source, run.fingerprint)
         tokens, works = data.tokens(split), data.meta[f"{split}_works"]
 

@@ -9,12 +9,14 @@ SHAKESPEARE_SOURCE, a path or URL, replaces the Project Gutenberg address.
 """
 
 import argparse
+import contextlib
 import hashlib
 import http.client
 import io
 import itertools
 import os
 import re
+import sys
 import urllib.request
 from pathlib import Path
 
@@ -85,8 +87,7 @@ def fetch_shakespeare() -> str:
         if not (START.search(text) and END.search(text)):
             raise ValueError("it is cut off, or not the book: a START or END line is missing")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        failure = DownloadError if "://" in source else InputError  # a wrong path is no reason to change dataset
-        raise failure(f"could not get Shakespeare from {source} ({error}); {remedies}") from error
+        raise DownloadError(f"could not get Shakespeare from {source} ({error}); {remedies}") from error
     return body(text)
 
 
@@ -201,7 +202,8 @@ def store(
 def ensure(name: str) -> None:
     """Prepare a built-in dataset that is not there yet."""
     if name in BUILT_IN and not dataset.exists(name):
-        store(name, BUILT_IN[name]())
+        with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
+            store(name, BUILT_IN[name]())
 
 
 def main(argv: list[str] | None = None) -> None:

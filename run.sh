@@ -29,7 +29,7 @@ install requirements.txt
 # train.py exits with 3 if, and only if, the download fails. It never changes dataset itself.
 status=0
 "$python" "$here/train.py" "$@" || status=$?
-if [ $status -ne 3 ] || [[ " $* " == *" --dataset="* || " $* " == *" --init_from="* ]]; then
+if [ $status -ne 3 ] || [[ "$*" == *--init_from=resume* ]]; then
     exit $status
 fi
 echo "Shakespeare could not be downloaded, so this run uses pydoc (Python's manual) instead."

@@ -2,10 +2,13 @@
 
 import csv
 import itertools
+import math
 import subprocess
 import sys
 import time
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -60,6 +63,29 @@ def code_commit() -> str:
     except (OSError, subprocess.CalledProcessError):
         pass
     return "unknown"
+
+
+def clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()
+
+
+@dataclass
+class Stats:
+    """A run's totals, which carry over when it resumes."""
+
+    commit: str
+    best_bpb: float = math.inf  # on val, as scored during training
+    block_passes: int = 0
+    eval_seconds: float = 0.0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0  # summed over threads; other work on the machine barely moves it
+    since: tuple[float, float] = field(default_factory=clocks)
+
+    def now(self) -> dict[str, Any]:
+        totals = asdict(self)
+        for name, start, end in zip(("seconds", "cpu_seconds"), totals.pop("since"), clocks(), strict=True):
+            totals[name] += end - start
+        return totals
 
 
 def read_log(folder: Path) -> list[dict[str, float]]:

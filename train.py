@@ -15,7 +15,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -125,18 +125,17 @@ def deferred_signals() -> Iterator[list[int]]:
         sys.exit(128 + caught[0])
 
 
-def fit(trainer: Trainer, stats: dict[str, Any], started: float) -> None:
-    """The training loop. `stats` is saved with the run, and carries over when it resumes."""
-    cfg, out, earlier_seconds = trainer.cfg, Path(trainer.cfg.out_dir), stats["seconds"]
+def fit(trainer: Trainer, stats: runlog.Stats) -> None:
+    """The training loop."""
+    cfg, out = trainer.cfg, Path(trainer.cfg.out_dir)
     probe = programs.typical(cfg)
     samples = spread(trainer.train_tokens(), TRAIN_SAMPLE), spread(trainer.data.tokens("val"), VAL_SAMPLE)
 
     def save(name: str) -> None:
-        stats["seconds"] = earlier_seconds + time.perf_counter() - started
         state = {"model": trainer.ema.state_dict(), "config": asdict(cfg), "order": probe, "step": trainer.steps}
         state |= {"tokenizer": trainer.data.tokenizer.spec, "fingerprint": trainer.data.fingerprint}
         if name == "ckpt.pt":
-            state |= {"training": trainer.state_dict(), "stats": stats}
+            state |= {"training": trainer.state_dict(), "stats": stats.now()}
         checkpoint.save(out / name, state)
 
     with deferred_signals() as caught, contextlib.ExitStack() as cleanup:
@@ -149,7 +148,7 @@ def fit(trainer: Trainer, stats: dict[str, Any], started: float) -> None:
         while trainer.steps < cfg.max_iters and not stopping:
             loss, order = trainer.step()
             step, stopping = trainer.steps, trainer.any_rank(bool(caught))
-            stats["block_passes"] += len(order)
+            stats.block_passes += len(order)
             scoring = step % cfg.eval_interval == 0 or step == cfg.max_iters
             logging = scoring or step % cfg.log_interval == 0
             if (logging or stopping) and not trainer.finite(loss):
@@ -164,9 +163,9 @@ def fit(trainer: Trainer, stats: dict[str, Any], started: float) -> None:
             if scoring:
                 clock = time.perf_counter()
                 scores = score(trainer, samples[0], probe), score(trainer, samples[1], probe)
-                stats["eval_seconds"] += time.perf_counter() - clock
-                if scores[1] < stats["best_bpb"]:
-                    stats["best_bpb"] = scores[1]
+                stats.eval_seconds += time.perf_counter() - clock
+                if scores[1] < stats.best_bpb:
+                    stats.best_bpb = scores[1]
                     save("best.pt")
             if logging:
                 log.add(step, loss.item(), len(order), scores)
@@ -176,7 +175,7 @@ def fit(trainer: Trainer, stats: dict[str, Any], started: float) -> None:
             caught.append(signal.SIGTERM)
 
 
-def finish(trainer: Trainer, stats: dict[str, Any]) -> dict[str, Any]:
+def finish(trainer: Trainer, stats: runlog.Stats) -> None:
     """Choose the best checkpoint's order on val, give it its reported score, and write result.json."""
     cfg, out, clock = trainer.cfg, Path(trainer.cfg.out_dir), time.perf_counter()
     best = checkpoint.read(checkpoint.locate(out))
@@ -187,12 +186,12 @@ def finish(trainer: Trainer, stats: dict[str, Any]) -> dict[str, Any]:
     orders, by_loops = programs.candidates(cfg), []
     for loops, order in enumerate(orders, 1):
         known = order == programs.typical(cfg)
-        by_loops.append(stats["best_bpb"] if known else score(trainer, spread(val, VAL_SAMPLE), order))
+        by_loops.append(stats.best_bpb if known else score(trainer, spread(val, VAL_SAMPLE), order))
         print(f"  x{loops:<2} depth {len(order):<3} {by_loops[-1]:.4f}")
     order = orders[int(np.argmin(by_loops))]
     checkpoint.save(out / "best.pt", best | {"order": order})
 
-    result = {
+    result: dict[str, Any] = {
         "val_bpb": score(trainer, val, order, stride),
         "train_bpb": score(trainer, spread(trainer.train_tokens(), TRAIN_SAMPLE), order, stride),
         "kind": "static",
@@ -202,23 +201,20 @@ def finish(trainer: Trainer, stats: dict[str, Any]) -> dict[str, Any]:
         "val_bpb_by_loops": by_loops,
         "best_step": best["step"],
         "parameters": sum(p.numel() for p in trainer.model.parameters()),
-        "block_passes": stats["block_passes"],
-        "seconds": stats["seconds"] + time.perf_counter() - clock,
-        "eval_seconds": stats["eval_seconds"] + time.perf_counter() - clock,
         "hardware": trainer.describe(),
         "torch": str(torch.__version__),
-        "commit": stats["commit"],
         "config": asdict(cfg),
     }
+    stats.eval_seconds += time.perf_counter() - clock
+    result |= stats.now()
     runlog.draw_curves(out)
     checkpoint.write_atomically(out / "result.json", json.dumps(result, indent=1).encode())
     print(f"{cfg.dataset} val: {result['val_bpb']:.4f} bpb (static, stride {stride}, order {programs.show(order)})")
     print(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it scoring; the run is in {out}")
-    return result
 
 
 def train(files: list[Path], flags: dict[str, Any]) -> None:
-    started = time.perf_counter()
+    stats = runlog.Stats(runlog.code_commit())
     cfg, saved = configure(files, flags)
     if cfg.scale == "cpu":
         text = f"{cfg.train_tokens:,} tokens" if cfg.train_tokens else "all"
@@ -234,10 +230,9 @@ def train(files: list[Path], flags: dict[str, Any]) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     trainer = Trainer(cfg, open_data(cfg, saved), say)
 
-    stats = {"best_bpb": np.inf, "block_passes": 0, "seconds": 0.0, "eval_seconds": 0.0, "commit": runlog.code_commit()}
     if cfg.init_from == "resume":
         trainer.restore(saved)
-        stats = saved["stats"]
+        stats = replace(stats, **saved["stats"])
         say(f"resuming at step {trainer.steps}, with the saved settings; flags override them, config files do not")
     else:
         if saved:
@@ -249,7 +244,7 @@ def train(files: list[Path], flags: dict[str, Any]) -> None:
     say(f"{cfg.out_dir}: {size:,} parameters, program {cfg.program}, on {trainer.describe()}")
 
     try:
-        fit(trainer, stats, started)
+        fit(trainer, stats)
         if is_leader():
             finish(trainer, stats)
     except (KeyboardInterrupt, SystemExit, OSError):

@@ -40,9 +40,9 @@ def lr_factor(cfg: Config, step: int) -> float:
 def window_bytes(cfg: Config, vocab_size: int, device: torch.device, dtype: str) -> int:
     """An upper estimate of what one window keeps for the backward pass, at the deepest order."""
     size = hardware.DTYPES[dtype].itemsize
-    block = cfg.n_embd * (48 + size * (8 + 2 * cfg.mlp_ratio))
+    block = cfg.n_embd * (48 + size * (10 + 2 * cfg.mlp_ratio))
     if device.type != "cuda" and cfg.model_config(vocab_size).attn_dropout:  # the weights are not fused away
-        block += 10 * cfg.n_head * cfg.block_size
+        block += 6 * cfg.n_head * min(cfg.block_size + 256, 2 * cfg.block_size)
     return cfg.block_size * (max(programs.depths(cfg)) * block + 16 * vocab_size)
 
 
