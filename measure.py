@@ -1,0 +1,99 @@
+"""Score a finished run and write its record: the small JSON file that tables and figures are built from.
+
+    python measure.py RUN RECORD.json [--trial] [--ensemble]
+
+reproduce.py runs this after each training. docs/formats.md lists the fields.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import checkpoint
+import cli
+import evaluate
+import hardware
+import programs
+import runlog
+from dataset import spread
+from programs import Order
+
+FORMAT_VERSION = 1
+ENSEMBLE = 16  # orders, as in the post
+STRETCHES = 64
+PROBE_TOKENS = 16_384  # of val, for the figures, which score one model dozens of times
+
+
+def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
+    """How the score depends on the order: its depth, its arrangement, and how many are averaged."""
+    cfg, tokens, rng = run.cfg, spread(val, PROBE_TOKENS), np.random.default_rng(0)
+
+    def bits(order: Order) -> np.ndarray:
+        return evaluate.token_bits(run.model, tokens, order, cfg.block_size)
+
+    def bpb(bits: np.ndarray) -> float:
+        return evaluate.bpb(bits, tokens, run.tokenizer)
+
+    deeper = [programs.looped(cfg, k) for k in (1, 2, 3, 4, 6, 8, 12, 16, 24) if k * cfg.n_layer <= 1.5 * cfg.max_depth]
+    members = [bits(order) for order in programs.ensemble(cfg, ENSEMBLE)] if cfg.program != "stack" else []
+    return {
+        "tokens": len(tokens),
+        "stride": cfg.block_size,
+        "own_order": bpb(bits(run.order)),
+        "by_depth": [[len(order), bpb(bits(order))] for order in deeper],
+        "permuted": [bpb(bits(rng.permutation(run.order).tolist())) for _ in range(12)],
+        "by_members": [bpb(evaluate.mix(members[: n + 1])) for n in range(len(members))],
+    }
+
+
+def measure(folder: Path, trial: bool, ensemble: bool, device: str) -> dict[str, Any]:
+    record = json.loads((folder / "result.json").read_bytes())
+    run = checkpoint.load_run(folder, hardware.pick_device(device))
+    data = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint)
+
+    def scores(orders: list[Order]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for split in ["val"] if trial else ["val", "test"]:
+            tokens = data.tokens(split)
+            bits = evaluate.mix([evaluate.token_bits(run.model, tokens, order, record["stride"]) for order in orders])
+            found[f"{split}_bpb"] = evaluate.bpb(bits, tokens, run.tokenizer)
+            # Bits by equal stretches of bytes, so that runs can be compared on the text without their weights.
+            ends = run.tokenizer.token_bytes[tokens].cumsum()
+            found[f"{split}_stretch_bits"] = np.bincount((ends - 1) * STRETCHES // ends[-1], bits).round(1).tolist()
+            found[f"{split}_bytes"] = int(ends[-1])
+        return found
+
+    record |= {"format_version": FORMAT_VERSION, "seed": run.cfg.seed} | scores([run.order])
+    record["curve"] = [row for row in runlog.read_log(folder) if "val_bpb" in row]
+    if ensemble:
+        orders = programs.ensemble(run.cfg, ENSEMBLE)
+        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores(orders)
+    if run.cfg.seed == 1 and not trial:
+        record["probe"] = probe(run, data.tokens("val"))
+    return record
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("record", metavar="RECORD.json", type=Path)
+    parser.add_argument("--trial", action="store_true", help="part of a search, so leave test unscored")
+    parser.add_argument("--ensemble", action="store_true", help=f"also score an ensemble of {ENSEMBLE} orders")
+    parser.add_argument("--command", default="", help="the command that trained it, to keep in the record")
+    parser.add_argument("--device", default="auto")
+    args = parser.parse_args(argv)
+
+    hardware.keep_freed_memory()
+    record = {"command": args.command} | measure(args.run, args.trial, args.ensemble, args.device)
+    rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.7g}"))
+    rounded["config"] = record["config"]
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in rounded.items()]
+    args.record.parent.mkdir(parents=True, exist_ok=True)
+    checkpoint.write_atomically(args.record, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+if __name__ == "__main__":
+    cli.run(main)
