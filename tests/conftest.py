@@ -1,0 +1,84 @@
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import prepare
+import train
+from configurator import parse_args
+from dataset import Dataset
+from model import GPT, GPTConfig
+from settings import Config, resolve
+from trainer import Trainer
+
+ROOT = Path(__file__).resolve().parent.parent
+TINY = (
+    "--dataset=toy --scale=cpu --device=cpu --dtype=float32 --compile=False --n_layer=3 --n_embd=16 --block_size=16 "
+    "--batch_size=4 --min_depth=1 --max_depth=6 --max_loops=2 --max_iters=12 --warmup_iters=2 --eval_interval=6 "
+    "--log_interval=1 --spectral_start=2 --spectral_interval=2 --spectral_rate=0.2"
+).split()
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"  # here and in subprocesses alike, since thread counts change rounding
+torch.set_num_threads(1)
+
+
+def toy_text(lines=400, seed=0):
+    rng = random.Random(seed)
+    parts = ["the otter", "a heron", "my café"], ["sees", "follows", "paints"], ["stones", "the river", "nothing"]
+    return "".join(" ".join(rng.choice(part) for part in parts) + ".\n" for _ in range(lines))
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def toy():
+    Path("toy.txt").write_bytes(toy_text().encode())
+    prepare.main(["--input", "toy.txt", "--vocab_size", "280"])
+    return Dataset("toy")
+
+
+@pytest.fixture
+def run(toy):
+    return fit("run", "--program=shuffle")
+
+
+def fit(out_dir, *flags):
+    train.main([*TINY, f"--out_dir={out_dir}", *flags])
+    return Path(out_dir)
+
+
+def config(*args):
+    return resolve(*parse_args(Config, list(args)))
+
+
+def tiny_trainer(*flags):
+    return Trainer(config(*TINY, *flags), Dataset("toy"))
+
+
+def random_model(**changes):
+    """Every weight is random: a fresh model's blocks are the identity, and would pass anything."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 37, "block_size": 12, "n_layer": 3, "n_head": 2, "n_embd": 16}
+    model = GPT(GPTConfig(**sizes | {"dropout": 0, "attn_dropout": 0} | changes))
+    for p in model.parameters():
+        torch.nn.init.normal_(p, mean=float(p.ndim == 1), std=0.3)
+    return model.eval()
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def script(name, *args, **options):
+    command = [sys.executable, ROOT / name, *args]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, **options)

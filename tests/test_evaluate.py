@@ -1,0 +1,137 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import load, random_model, toy_text
+from hypothesis import given
+from hypothesis import strategies as st
+
+import checkpoint
+import evaluate
+import prepare
+import sample
+from cli import InputError
+
+
+@pytest.fixture
+def scored(capsys):
+    def score(*args):
+        capsys.readouterr()
+        evaluate.main([*args, "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    return score
+
+
+@given(st.integers(1, 400), st.integers(1, 40), st.data())
+def test_every_token_but_the_first_is_scored_once_at_any_stride(n, block_size, data):
+    stride = data.draw(st.integers(1, block_size))
+    spans = list(evaluate.windows(n, block_size, stride))
+    assert [i for _, first, end in spans for i in range(first, end)] == list(range(1, n))
+    for start, first, end in spans:
+        assert end - 1 - start <= block_size and (start == 0 or first - start == block_size - stride + 1)
+
+
+@pytest.mark.parametrize("n, stride", [(2, 12), (9, 3), (50, 1), (50, 5), (50, 12)])
+def test_bits_match_one_forward_pass_per_token(monkeypatch, n, stride):
+    monkeypatch.setitem(evaluate.BATCH_TOKENS, "cpu", 36)
+    model, tokens, expected = random_model(), torch.randint(37, (n,)), [0]
+    for i in range(1, n):
+        start = max(0, math.ceil((i - 12) / stride) * stride)
+        logits = model(tokens[None, start:i], order=[2, 0, 2])[0][0, -1]
+        expected.append(-logits.softmax(0)[tokens[i]].log2().item())
+    np.testing.assert_allclose(evaluate.token_bits(model, tokens.numpy(), [2, 0, 2], stride), expected, atol=1e-4)
+
+
+def test_an_ensemble_is_the_mean_probability_and_sums_to_one():
+    model, total = random_model(), 0
+    for last in range(37):
+        members = [evaluate.token_bits(model, np.array([5, 9, last]), order, 4) for order in ([0], [2, 1], [1, 1])]
+        mixed = 2 ** -evaluate.mix(members)[-1]
+        assert mixed == pytest.approx(np.mean([2 ** -bits[-1] for bits in members]), rel=1e-5)
+        total += mixed
+    assert total == pytest.approx(1, rel=1e-5)
+
+
+def test_a_uniform_model_scores_its_known_bpb(run, toy, scored):
+    state = load(run / "best.pt")
+    state["model"]["wte.weight"].zero_()
+    torch.save(state, "uniform.pt")
+    for split, stride in ("val", "1"), ("test", "7"):
+        expected = (toy.meta[f"{split}_tokens"] - 1) * math.log2(280) / toy.meta[f"{split}_bytes"]
+        assert scored("uniform.pt", "--split", split, "--stride", stride)["bpb"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_default_is_the_runs_own_order_and_score(run, scored):
+    result, default = json.loads((run / "result.json").read_text()), scored("run")
+    assert (default["bpb"], default["orders"], default["kind"]) == (result["val_bpb"], [result["order"]], "static")
+    assert result["order"] == [0, 1, 2] * (1 + int(np.argmin(result["val_bpb_by_loops"])))
+    for loops, bpb in enumerate(result["val_bpb_by_loops"], 1):
+        assert scored("run", "--stride", "16", "--order", ",".join("012" * loops))["bpb"] == bpb
+    assert scored("run", "--programs", "3")["kind"] == "ensemble"
+
+
+def test_any_text_is_scored_by_a_checkpoint_alone(run, toy, scored):
+    expected = scored("run")["bpb"]
+    Path("val.txt").write_bytes(toy.tokenizer.decode(toy.tokens("val")).replace("\n", "\r\n").encode())
+    Path("toy.txt").write_bytes(toy_text(seed=1).encode())
+    prepare.main(["--input", "toy.txt"])
+    assert scored("run/best.pt", "--input", "val.txt")["bpb"] == expected
+    with pytest.raises(InputError, match="has changed"):
+        scored("run")
+
+
+def test_each_work_gets_the_bits_of_its_own_tokens():
+    works = [{"title": "a", "start": 0, "bytes": 2}, {"title": "b", "start": 3, "bytes": 10}]
+    assert evaluate.per_work(np.array([0.0, 1, 2, 3, 4]), works) == {"a": 1.5, "b": 0.7}
+
+
+def test_impossible_requests_are_refused(run):
+    for args, message in [
+        ("--stride 17", "block_size=16"),
+        ("--stride 0", "block_size=16"),
+        ("--order 0,3", "out of range"),
+        ("--order=-1", "out of range"),
+        ("--order 0;1", "commas"),
+        ("--programs 0", "at least 1"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            evaluate.main(["run", *args.split()])
+
+
+def test_greedy_sampling_takes_the_likeliest_token_under_the_order_given():
+    model, tokens = random_model(), list(range(20))  # longer than the context
+    for _ in range(5):
+        tokens.append(int(model(torch.tensor([tokens[-12:]]), order=[2, 2])[0][0, -1].argmax()))
+    assert list(sample.generate(model, tokens[:20], 5, [2, 2], 0)) == tokens[20:]
+    assert list(sample.generate(model, tokens[:20], 5, [2, 2], 5.0, top_k=1)) == tokens[20:]
+
+
+def test_sampling_follows_the_tempered_distribution():
+    model = random_model()
+    drawn = np.bincount([next(sample.generate(model, [1], 1, [], 2.0)) for _ in range(2000)], minlength=37) / 2000
+    np.testing.assert_allclose(
+        drawn, (model(torch.tensor([[1]]), order=[])[0][0, 0].detach() / 2).softmax(0), atol=0.03
+    )
+
+
+def test_any_prompt_works(run, capsys):
+    for start in "", "<|endoftext|> 漢🙂", "long " * 50:
+        capsys.readouterr()
+        sample.main(["run", "--start", start, "--max_new_tokens", "5"])
+        assert (shown := capsys.readouterr().out).startswith(start) and len(shown) > len(start) + 1
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(run):
+    good = (run / "best.pt").read_bytes()
+    at = good.index(load(run / "best.pt")["model"]["wte.weight"].numpy().tobytes())
+    for content in b"", good[:5000], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]:
+        Path("bad.pt").write_bytes(content)
+        with pytest.raises(InputError, match="damaged"):
+            checkpoint.load_run("bad.pt")
+    torch.save(load(run / "best.pt") | {"format_version": 99}, "new.pt")
+    with pytest.raises(InputError, match="newer"):
+        checkpoint.load_run("new.pt")

@@ -1,0 +1,108 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from conftest import config, random_model
+
+import checkpoint
+from model import attend, dropout
+
+
+def plain_logits(model, tokens, order):
+    """The same network in NumPy, a position and a head at a time, with rotations as complex numbers."""
+    w = {name: value.double().numpy() for name, value in model.state_dict().items()}
+    heads = model.config.n_head
+
+    def unit(v):
+        return v / np.sqrt(np.mean(v**2) + 1e-6)
+
+    def turned(v, position):
+        half = len(v) // 2
+        return (v[:half] + 1j * v[half:]) * np.exp(1j * position / 10_000 ** (np.arange(half) / half))
+
+    xs = [w["wte.weight"][token] for token in tokens]
+    for i in order:
+        b = {name.removeprefix(f"blocks.{i}.").removesuffix(".weight"): value for name, value in w.items()}
+        qkv = [(b["attn.qkv"] @ (unit(x) * b["attn_norm"])).reshape(3, heads, -1) for x in xs]
+        for t in range(len(xs)):
+            mixed = []
+            for h in range(heads):
+                query = turned(unit(qkv[t][0, h]), t)
+                scores = [np.vdot(query, turned(unit(qkv[s][1, h]), s)).real for s in range(t + 1)]
+                weights = np.exp(np.array(scores) / np.sqrt(2 * len(query)))
+                mixed.append(sum(weights[s] * qkv[s][2, h] for s in range(t + 1)) / weights.sum())
+            x = xs[t] + b["attn.proj"] @ np.concatenate(mixed)
+            xs[t] = x + b["mlp.proj"] @ np.maximum(b["mlp.fc"] @ (unit(x) * b["mlp_norm"]), 0) ** 2
+    return np.array([30 * np.tanh(w["wte.weight"] @ (unit(x) * w["norm.weight"]) / 30) for x in xs])
+
+
+@pytest.mark.parametrize("shared_mlp", [False, True])
+@pytest.mark.parametrize("order", [None, [2, 0, 0, 1, 2], []])
+def test_forward_matches_a_plain_float64_computation(order, shared_mlp):
+    model = random_model(shared_mlp=shared_mlp).double()
+    model.norm.weight.data *= 10  # large enough logits for the cap to matter
+    tokens = torch.randint(37, (1, 13))
+    logits, loss = model(tokens[:, :-1], tokens[:, 1:], order)
+    expected = plain_logits(model, tokens[0, :-1], range(3) if order is None else order)
+    np.testing.assert_allclose(logits[0].detach(), expected, atol=1e-4)
+    nats = np.log(np.exp(expected).sum(1)) - expected[np.arange(12), tokens[0, 1:]]
+    assert loss.item() == pytest.approx(nats.mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize("attn_dropout", [0, 0.3])
+def test_causal_under_random_programs(attn_dropout):
+    model, rng = random_model(attn_dropout=attn_dropout).train(), np.random.default_rng(0)
+    for position in range(1, 12):
+        order, tokens = rng.integers(3, size=rng.integers(1, 9)), torch.randint(36, (2, 12))
+        changed, outputs = tokens.clone(), []
+        changed[:, position] += 1
+        for idx in tokens, changed:
+            torch.manual_seed(position)
+            outputs.append(model(idx, order=order)[0])
+        assert torch.equal(outputs[0][:, :position], outputs[1][:, :position])
+        assert not torch.allclose(outputs[0][:, position], outputs[1][:, position])
+
+
+def test_a_repeated_block_gets_the_sum_of_its_untied_copies_gradients():
+    tied, order, tokens = random_model().double(), [1, 0, 1, 1], torch.randint(37, (2, 12))
+    untied = copy.deepcopy(tied)
+    untied.blocks = torch.nn.ModuleList(copy.deepcopy(tied.blocks[i]) for i in order)
+    untied.config.n_layer = 4
+    tied(tokens, tokens, order)[1].backward()
+    untied(tokens, tokens)[1].backward()
+    for name, p in tied.blocks[1].named_parameters():
+        torch.testing.assert_close(p.grad, sum(untied.blocks[i].get_parameter(name).grad for i in (0, 2, 3)))
+    assert all(p.grad is None for p in tied.blocks[2].parameters())
+
+
+@pytest.mark.parametrize(
+    "row, count",
+    [(row, 10_491_200) for row in ("baseline", "spectral", "loop", "shuffle")]
+    + [("shuffle_5m", 5_279_456), ("loop_2layer", 3_114_560), ("shared_ffn", 5_279_456)],
+)
+def test_parameter_counts_are_the_posts(row, count):
+    model = checkpoint.build_model(config(f"config/{row}.py", "--scale=full"), 2048)
+    assert sum(p.numel() for p in model.parameters()) == count
+
+
+@pytest.mark.parametrize("p", [0.01, 0.3, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    out = dropout(torch.ones(800_001), p)
+    assert out.mean() == pytest.approx(1, abs=0.01) and len(out.unique()) == 2
+    lanes = (out[:-1] == 0).view(-1, 8).T.float()  # the eight cut from one draw
+    assert lanes.mean(1).tolist() == pytest.approx([p] * 8, abs=0.006)
+    assert (torch.corrcoef(lanes) - torch.eye(8)).abs().max() < 0.015
+
+
+@pytest.mark.parametrize("length", [7, 600])
+def test_attention_with_dropout_is_the_fused_one_when_nothing_drops(length):
+    q, k, v = torch.randn(3, 1, 2, length, 8)
+    torch.testing.assert_close(attend(q, k, v, 1e-9), attend(q, k, v, 0))
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+def test_a_block_out_of_range_is_refused(index):
+    with pytest.raises(ValueError, match="0 to 2"):
+        random_model()(torch.zeros(1, 4, dtype=torch.long), order=[index])

@@ -1,0 +1,119 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, config, script
+from hypothesis import given
+from hypothesis import strategies as st
+
+import settings
+import train
+from cli import InputError
+from configurator import parse_args
+from settings import Config
+
+
+@given(st.text(), st.integers(1, 10**12), st.floats(0, 1, exclude_max=True), st.booleans())
+def test_flags_round_trip(out_dir, max_iters, dropout, compile):
+    values = {"out_dir": out_dir, "max_iters": max_iters, "dropout": dropout, "compile": compile}
+    assert parse_args(Config, [f"--{name}={value}" for name, value in values.items()]) == ([], values)
+
+
+@given(st.sampled_from(fields(Config)), st.one_of(st.text(), st.floats().map(str), st.integers().map(str)))
+def test_any_flag_gives_its_keys_type_or_an_error_that_names_it(field, text):
+    try:
+        value = parse_args(Config, [f"--{field.name}={text}"])[1][field.name]
+    except InputError as error:
+        assert field.name in str(error)
+    else:
+        assert type(value) is type(field.default) and value == value
+
+
+def test_awkward_values_parse():
+    cfg = config("--dropout=0", "--learning_rate=1e-3", "--out_dir=a=b/c", "--spectral", "--dataset=12")
+    assert (cfg.dropout, cfg.learning_rate, cfg.out_dir, cfg.spectral, cfg.dataset) == (0, 0.001, "a=b/c", True, "12")
+    assert (
+        cfg.model_config(256).attn_dropout == config("--dropout=0", "--scale=full").model_config(256).attn_dropout == 0
+    )
+
+
+def test_precedence_is_defaults_scale_files_flags():
+    Path("a=1.py").write_text("import math\n_twice = 2\nmax_iters *= _twice\nn_layer = 5\ndropout = 0\n")
+    cfg = config("--n_layer=6", "a=1.py", "--scale=cpu")
+    assert (cfg.mlp_ratio, cfg.n_embd, cfg.max_iters, cfg.n_layer, cfg.dropout) == (4, 64, 3000, 6, 0)
+
+
+def test_full_scale_is_the_posts_recipe():
+    cfg = config("config/shuffle.py", "--scale=full")
+    assert (cfg.block_size, cfg.batch_size, cfg.max_iters, cfg.warmup_iters, cfg.train_tokens) == (
+        1024,
+        32,
+        5000,
+        500,
+        0,
+    )
+    assert (cfg.muon_lr, cfg.learning_rate, cfg.weight_decay, cfg.dropout) == (0.02, 3e-3, 0.25, 0.3)
+    assert cfg.model_config(2048).attn_dropout == 0.3
+
+
+def test_auto_scale_follows_the_device_unless_something_names_it(monkeypatch):
+    monkeypatch.setattr(settings, "pick_device", lambda name: torch.device("cuda" if name == "auto" else name))
+    Path("full.py").write_text("scale = 'full'\ndevice = 'cpu'")
+    assert [config().n_embd, config("--device=cpu").n_embd, config("--device=mps").n_embd] == [320, 64, 64]
+    assert [config("full.py").n_embd, config("config/cpu.py", "config/shuffle_5m.py").n_embd] == [320, 48]
+
+
+def test_only_built_in_datasets_are_sliced_by_default():
+    Path("mine.py").write_text("dataset = 'mine'")
+    cases = [], ["--dataset=pydoc"], ["--dataset=mine"], ["mine.py"], ["mine.py", "--train_tokens=900"]
+    assert [config("--scale=cpu", *case).train_tokens for case in cases] == [50_000, 50_000, 0, 0, 900]
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        ("--n_embd=15", "not divisible"),
+        ("--n_embd=18", "is odd"),
+        ("--min_depth=7", "above max_depth"),
+        ("--device=cuda:99", "no device"),
+        ("--dtype=int8", "dtype must be"),
+        ("--program=shufle", "no program"),
+        ("--scale=big", "scale must be"),
+        ("--dropuot=0.1", "did you mean 'dropout'"),
+        ("--dropout=1", "below 1"),
+        ("--learning_rate=nan", "finite"),
+        ("--max_iters=1.5", "whole number"),
+        ("--max_iters 5", "needs a value"),
+        ("config/nope.py", "no config file"),
+        ("--init_from=resume", "--out_dir"),
+        ("--init_from=nowhere", "no checkpoint"),
+        ("--dataset=nope", "prepare.py"),
+        ("--dataset=../up", "plain folder name"),
+    ],
+)
+def test_impossible_settings_are_refused_before_any_work(args, message):
+    with pytest.raises(InputError, match=message):
+        train.main(TINY + args.split())
+    assert not list(Path().iterdir())
+
+
+def test_a_mistake_in_a_config_file_is_one_line_and_a_failure():
+    Path("mine.py").write_text("weight_decy = 1")
+    done = script("train.py", "mine.py")
+    assert done.returncode == 1
+    assert done.stderr == "error: unknown key 'weight_decy' in mine.py; did you mean 'weight_decay'?\n"
+
+
+def test_help_lists_every_key_and_its_meaning(capsys):
+    train.main(["--help"])
+    shown = capsys.readouterr().out
+    assert all(f"--{f.name}=" in shown and f.metadata["meaning"] in shown for f in fields(Config))
+
+
+def test_importing_a_script_runs_nothing():
+    Path("importer.py").write_text(f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n")
+    with open("importer.py", "a") as file:
+        file.writelines(f"import {path.stem}\n" for path in ROOT.glob("*.py"))
+    done = script(Path("importer.py").resolve())
+    assert (done.returncode, done.stdout, [p.name for p in Path().iterdir()]) == (0, "", ["importer.py"])

@@ -1,0 +1,130 @@
+"""The fast paths compute what the plain one does. How fast they are is for bench.py."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, fit, load, script, tiny_trainer
+from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
+
+import bench
+import checkpoint
+import runlog
+from trainer import window_bytes
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+
+
+def gradients(trainer):
+    return torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.grad is not None])
+
+
+@needs_compiler
+@pytest.mark.parametrize("flags", ["", "--spectral --shared_mlp --attn_dropout=0.1"])
+def test_fifty_programs_share_two_graphs_and_match_the_plain_path(toy, flags):
+    torch.compiler.reset()
+    fast, plain = (tiny_trainer("--program=shuffle", f"--compile={on}", *flags.split()) for on in (True, False))
+    counters.clear()
+    for _ in range(50):
+        plain.model.load_state_dict(fast.model.state_dict())
+        torch.testing.assert_close(fast.step(), plain.step())  # dropout is on: the masks match too
+        assert (gradients(fast) - gradients(plain)).norm() < 1e-3 * gradients(plain).norm()
+    assert fast.compiled and counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+
+
+@needs_compiler
+def test_a_compiled_run_saves_an_ordinary_checkpoint(toy):
+    fast, plain = (checkpoint.load_run(fit(f"run{on}", f"--compile={on}")).model for on in (True, False))
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_matches_within_rounding(toy, dtype):
+    flags = "--program=layerdrop", "--layerdrop=0.6", "--spectral"  # some of these orders are empty
+    half, plain = tiny_trainer(*flags, f"--dtype={dtype}"), tiny_trainer(*flags)
+    assert half.scaler.is_enabled() == (dtype == "float16")
+    for _ in range(12):
+        half.model.load_state_dict(plain.model.state_dict())
+        torch.testing.assert_close(half.step(), plain.step(), atol=0.01, rtol=0)
+        assert 0 < (gradients(half) - gradients(plain)).norm() < 0.05 * gradients(plain).norm()
+
+
+def test_without_a_compiler_it_says_so_and_trains(toy):
+    env = os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
+    done = script("train.py", *TINY, "--compile=True", "--out_dir=run", env=env)
+    assert done.returncode == 0 and done.stdout.count("training eagerly") == 1 and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flags", ["--dtype=float32 --attn_dropout=0.3", "--dtype=bfloat16", "--mlp_ratio=32 --spectral"]
+)
+def test_the_memory_estimate_covers_what_backward_keeps(toy, flags):
+    trainer = tiny_trainer("--n_embd=64", "--block_size=128", "--n_layer=8", *flags.split())
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        trainer.step()
+    actual = sum(storage.nbytes() for storage in kept.values()) / trainer.cfg.batch_size
+    assert 0.9 * actual < window_bytes(trainer.cfg, 280, trainer.device, trainer.dtype) < 1.5 * actual
+
+
+def test_the_flop_count_is_torchs_own(toy):
+    trainer = tiny_trainer("--attn_dropout=0.1")  # attention as plain matmuls, both halves of it
+    cfg, batch = trainer.cfg, trainer.batch()
+    with FlopCounterMode(display=False) as counter:
+        trainer.model(batch[:, :-1], batch[:, 1:])[1].backward()
+    masked_half = 6 * cfg.batch_size * cfg.block_size**2 * cfg.n_embd * 3
+    assert bench.step_flops(cfg, 3, 280) + masked_half == counter.get_total_flops()
+
+
+def test_two_ranks_match_one_process_and_resume(toy):
+    """Under programs that skip and repeat blocks, with micro-batches and the rescaler."""
+    Path("launch.py").write_text(
+        f"""
+import os, signal, sys, torch
+sys.path.insert(0, {str(ROOT)!r})
+import checkpoint, train, trainer
+
+rank, step = os.environ["RANK"], trainer.Trainer.step
+
+def stepping(self):
+    outcome = step(self)
+    torch.save(self.model.state_dict(), f"rank{{rank}}.pt")
+    if self.steps == 7 and rank == "1":
+        signal.raise_signal(signal.SIGTERM)
+    return outcome
+
+trainer.Trainer.step = stepping
+if rank == "1":
+    checkpoint.save = train.runlog.Log = train.runlog.new_folder = train.finish = None  # to write is to crash
+try:
+    train.main()
+except SystemExit:
+    pass
+"""
+    )
+
+    def torchrun(*args):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
+        command += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", "launch.py", *args]
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=200, check=True, env=env).stdout
+
+    flags = "--program=shuffle", "--dropout=0", "--spectral", "--micro_batch_size=1"
+    assert torchrun(*TINY, *flags, "--out_dir=two").count("To go on: torchrun") == 1
+    assert load("two/ckpt.pt")["step"] == 7
+    assert torchrun("--init_from=resume", "--out_dir=two").count("toy val:") == 1
+    torch.testing.assert_close(load("rank0.pt"), load("rank1.pt"), rtol=0, atol=0)
+
+    one = fit("one", *flags)
+    torch.testing.assert_close(load("rank0.pt"), load(one / "ckpt.pt")["training"]["model"], rtol=0, atol=1e-4)
+    torch.testing.assert_close(runlog.read_log(Path("two")), runlog.read_log(one), rtol=0, atol=1e-4)
