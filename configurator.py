@@ -31,7 +31,8 @@ def convert(schema: type, name: str, value: Any, where: str) -> Any:
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else "--help lists the keys"
         raise InputError(f"unknown key {name!r} in {where}; {hint}")
-    kind, low, below = type(known[name].default), known[name].metadata["low"], known[name].metadata["below"]
+    kind: type = type(known[name].default)
+    low, below = known[name].metadata["low"], known[name].metadata["below"]
     try:
         if isinstance(value, str):
             value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ Record = dict[str, Any]
 Rows = dict[str, list[Record]]  # a row's name -> one record per seed
 
 DOCS = HERE / "docs"
+END = "<!-- end -->"
 SCALES = ("cpu", "full")
 ENSEMBLE_OF = "shuffle_5m"
 ROWS = {  # the post's val bpb
@@ -124,9 +124,9 @@ def blocks(out: Path) -> dict[str, str]:
 
 def fill(page: str, found: dict[str, str]) -> str:
     for name, text in found.items():
-        page = re.sub(
-            f"(<!-- {name} -->).*?(<!-- end -->)", lambda m, text=text: f"{m[1]}\n{text}\n{m[2]}", page, flags=re.S
-        )
+        before, start, rest = page.partition(f"<!-- {name} -->")
+        if start:
+            page = f"{before}{start}\n{text}\n{END}{rest.split(END, 1)[-1]}"
     return page
 
 

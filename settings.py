@@ -66,7 +66,7 @@ class Config:
     compile: bool = key(True, "compile the blocks and the loss")
 
     def model_config(self, vocab_size: int) -> GPTConfig:
-        values = asdict(self) | {"vocab_size": vocab_size}
+        values: dict[str, Any] = asdict(self) | {"vocab_size": vocab_size}
         if self.attn_dropout < 0:
             values["attn_dropout"] = self.dropout
         return GPTConfig(**{f.name: values[f.name] for f in fields(GPTConfig)})

@@ -79,7 +79,7 @@ class Trainer:
 
         matrices = [p for p in self.model.blocks.parameters() if p.ndim == 2]
         gains = [p for p in self.model.parameters() if p.ndim == 1]
-        groups = [{"params": [self.model.wte.weight]}, {"params": gains, "weight_decay": 0.0}]
+        groups: list[Any] = [{"params": [self.model.wte.weight]}, {"params": gains, "weight_decay": 0.0}]
         precision = torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
         self.optimizers = [
             Muon(matrices, cfg.muon_lr, cfg.weight_decay, precision),
