@@ -158,11 +158,12 @@ BUILT_IN = {"shakespeare": shakespeare, "pydoc": pydoc}
 
 def split_file(path: Path, encoding: str) -> dict[str, Works]:
     raw = read_files([path], encoding)[0].encode()
-    ends = np.flatnonzero(np.frombuffer(raw, np.uint8)[:-1] == ord("\n")) + 1
+    newline = np.frombuffer(raw, np.uint8) == ord("\n")
+    ends = np.flatnonzero(~newline[:-3] & newline[1:-2]) + 2  # of lines that are not empty, so that no part is
     if len(ends) < 2:
-        raise InputError(f"{path} is too short to split at line ends; train, val and test need a line each")
+        raise InputError(f"{path} has too few lines; it is split at line ends, and train, val and test each need some")
     i = min(int(ends.searchsorted(0.90 * len(raw))), len(ends) - 2)
-    j = min(max(int(ends.searchsorted(0.95 * len(raw))), i + 1), len(ends) - 1)
+    j = min(max(int(ends.searchsorted((ends[i] + len(raw)) / 2)), i + 1), len(ends) - 1)
     parts = raw[: ends[i]], raw[ends[i] : ends[j]], raw[ends[j] :]
     return {split: [(path.name, part.decode())] for split, part in zip(SPLITS, parts, strict=True)}
 

@@ -122,9 +122,9 @@ def test_encoding_in_pieces_changes_no_token():
     assert tokenizer.encode(text).tolist() == tokenizer.encoding.encode_ordinary(text)
 
 
-@pytest.mark.parametrize("letter", " a")
-def test_a_line_of_a_million_characters(letter):
-    text = toy_text(50) + letter * 1_000_000 + "\n" + toy_text(50)
+@pytest.mark.parametrize("letter, lines_after", [(" ", 50), ("a", 50), ("a", 0)])
+def test_a_line_of_a_million_characters(letter, lines_after):
+    text = toy_text(50) + "\n" + letter * 1_000_000 + "\n\n" + toy_text(lines_after)
     prepared(text)
     assert "".join(texts("mine")) == text
 
@@ -165,8 +165,9 @@ def test_the_locale_changes_no_token(toy):
         ("café\n".encode("latin-1") * 9, [], "in put é.txt.*--encoding"),
         (b"", [], "empty"),
         (b"a\0b\n" * 9, [], "binary"),
-        (b"one line\n", [], "too short"),
-        (b"\n\n\n", [], "too short"),
+        (b"one line\n", [], "too few lines"),
+        (b"\n\n\n", [], "too few lines"),
+        (b"ab ab\nab\nab", [], "too short"),
         (b"ab\n" * 9, ["--vocab_size", "65537"], "uint16"),
         (b"ab\n" * 9, ["--encoding", "klingon"], "unknown --encoding"),
         (b"ab\n" * 9, ["--val", "x"], "folder"),
