@@ -70,9 +70,9 @@ def activation_budget(device: torch.device) -> float:
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system, only to fault them in again next step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in trim_threshold, mmap_threshold:
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
 
 
 def compile_options(device: torch.device) -> dict[str, Any]:

@@ -59,16 +59,16 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     """Causal attention over (B, heads, T, head size), dropping a share p of the weights."""
-    if q.device.type != "cpu":
+    if q.device.type == "cuda":
         return F.scaled_dot_product_attention(q.type_as(v), k.type_as(v), v, dropout_p=p, is_causal=True)
     if p == 0:
         with torch.autocast("cpu", enabled=False):  # the fused CPU kernel's backward is slow in bf16
             return F.scaled_dot_product_attention(q, k, v.type_as(q), is_causal=True)
-    # That kernel has no dropout. Taking the queries in bands at least skips most of the masked half.
+    # Only CUDA fuses dropout. Taking the queries in bands at least skips most of the masked half.
     bands, end = [], 0
     for queries in (q / math.sqrt(q.size(-1))).split(256, dim=2):
         start, end = end, end + queries.size(2)
-        future = torch.arange(end) > torch.arange(start, end)[:, None]
+        future = torch.arange(end, device=q.device) > torch.arange(start, end, device=q.device)[:, None]
         scores = (queries @ k[:, :, :end].mT).masked_fill(future, -math.inf)
         bands.append(dropout(scores.softmax(dim=-1), p) @ v[:, :, :end])
     return torch.cat(bands, dim=2)

@@ -96,6 +96,7 @@ class Trainer:
             loss.head = torch.compile(loss.head, **hardware.compile_options(self.device))
         self.loss: Any = loss
         if self.world > 1:
+            torch._dynamo.config.optimize_ddp = False  # no need to split the graphs: each is one block already
             self.loss = DistributedDataParallel(loss, find_unused_parameters=True)
 
     def train_tokens(self) -> np.ndarray:
@@ -111,7 +112,7 @@ class Trainer:
         return rows.to(self.device)
 
     def step(self) -> tuple[Tensor, Order]:
-        """Take a step. The loss stays on the device, so that a GPU never waits for the host."""
+        """Take a step. The loss stays on the device: one GPU waits for the host only in float16."""
         cfg, batch = self.cfg, self.batch()
         order = programs.draw(cfg, stream(cfg, PROGRAMS, self.steps))
         torch.manual_seed(stream(cfg, DROPOUT, self.steps).integers(2**63, size=self.world)[self.rank])
@@ -128,15 +129,14 @@ class Trainer:
                 self.scaler.scale(loss).backward()
             total += loss.detach()
 
-        stepping = self.optimizers if order else self.optimizers[1:]  # an empty order leaves Muon nothing
-        for optimizer in stepping:
+        for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        if cfg.grad_clip:
-            nn.utils.clip_grad_norm_(self.model.parameters(), cfg.grad_clip)
-        for optimizer in stepping:
-            for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * lr_factor(cfg, self.steps)
-            self.scaler.step(optimizer)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), cfg.grad_clip or math.inf)
+        if not self.scaler.is_enabled() or norm.isfinite():  # an overflow in float16 skips both optimizers
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = optimizer.defaults["lr"] * lr_factor(cfg, self.steps)
+                optimizer.step()
         self.scaler.update()
 
         if cfg.spectral and self.steps % cfg.spectral_interval == 0:

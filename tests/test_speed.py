@@ -128,3 +128,11 @@ except SystemExit:
     one = fit("one", *flags)
     torch.testing.assert_close(load("rank0.pt"), load(one / "ckpt.pt")["training"]["model"], rtol=0, atol=1e-4)
     torch.testing.assert_close(runlog.read_log(Path("two")), runlog.read_log(one), rtol=0, atol=1e-4)
+
+
+def test_an_overflow_in_float16_skips_the_whole_step(toy):
+    trainer = tiny_trainer("--dtype=float16")
+    before, scale = [p.detach().clone() for p in trainer.model.parameters()], trainer.scaler.get_scale()
+    trainer.model.blocks[0].mlp.proj.weight.register_hook(lambda grad: grad * torch.nan)
+    trainer.step()
+    assert all(map(torch.equal, before, trainer.model.parameters())) and trainer.scaler.get_scale() == scale / 2
