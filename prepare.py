@@ -59,9 +59,8 @@ def decode(raw: bytes, name: object, encoding: str = "utf-8") -> str:
 
 
 def body(text: str) -> str:
-    """What stands between Project Gutenberg's START and END lines, if the text has them."""
-    start, end = START.search(text), END.search(text)
-    return text[start.end() if start else 0 : end.start() if end else None]
+    """What stands between Project Gutenberg's START and END lines, for each book, if the text has them."""
+    return "".join(END.split(book)[0] for book in START.split(text)[1:] or [text])
 
 
 def read_files(paths: list[Path], encoding: str) -> list[str]:

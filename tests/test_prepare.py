@@ -143,10 +143,11 @@ def test_a_file_is_cut_into_contiguous_parts_at_line_ends():
         (toy_text().replace("\n", "\r\n"), []),
         (toy_text().replace("\n", "\r"), []),
         ("\ufeff" + wrapped(toy_text()).replace("\n", "\r\n"), []),
+        (wrapped(toy_text()[: toy_text().index("\n") + 1]) + wrapped(toy_text().partition("\n")[2]), []),
         (toy_text().encode("cp1252"), ["--encoding", "cp1252"]),
         (toy_text().encode("utf-16"), ["--encoding", "utf-16"]),
     ],
-    ids=["bom", "crlf", "cr", "gutenberg", "cp1252", "utf-16"],
+    ids=["bom", "crlf", "cr", "gutenberg", "two books", "cp1252", "utf-16"],
 )
 def test_the_way_a_file_was_saved_changes_no_token(toy, content, flags):
     assert prepared(content, *flags).fingerprint == toy.fingerprint
