@@ -100,16 +100,18 @@ class Log:
         self.cfg, self.path = cfg, Path(cfg.out_dir) / "log.csv"
         # Rows after the checkpoint are about to be made again, and a killed run may have left half of one.
         rows = self.path.read_text().split("\n")[1:-1] if self.path.exists() else []
-        kept = [",".join(COLUMNS)] + [row for row in rows if int(row.partition(",")[0]) <= step]
+        kept = [",".join(COLUMNS)] + [row for row in rows if row.strip() and int(row.partition(",")[0]) <= step]
         write_atomically(self.path, "".join(row + "\n" for row in kept).encode())
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         self.bar = tqdm(total=cfg.max_iters, initial=step, bar_format=layout, disable=not sys.stderr.isatty())
         self.first: tuple[int, float] | None = None
         self.score = ""
 
-    def add(self, step: int, loss: float, depth: int, scores: tuple[float, float] | None) -> None:
+    def write(self, step: int, loss: float, depth: int, scores: tuple[float, float] | None) -> None:
         with open(self.path, "a") as file:
             file.write(",".join(map(str, (step, loss, depth, *(scores or ("", ""))))) + "\n")
+
+    def show(self, step: int, loss: float, scores: tuple[float, float] | None) -> None:
         if scores:
             self.score = f", bpb {scores[0]:.3f} train {scores[1]:.3f} val"
         line = f"step {step}/{self.cfg.max_iters}, loss {loss:.3f}{self.score}"

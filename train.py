@@ -39,6 +39,8 @@ from trainer import Trainer
 
 TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 VAL_SAMPLE = 131_072  # a longer val is sampled until the final score; Shakespeare's is used whole
+# Resuming cannot change these: the best score so far would no longer compare with the next.
+SCORE_KEYS = "dataset scale block_size program max_depth max_loops".split()
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
@@ -54,13 +56,15 @@ def say(line: str) -> None:
 
 def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     """The settings, checked, and the checkpoint that the run starts from (empty from scratch)."""
+    # A shell leaves the ~ in --key=~/path alone.
+    flags = flags | {name: os.path.expanduser(flags[name]) for name in ("out_dir", "init_from") if name in flags}
     cfg = resolve(files, flags)
     saved: dict[str, Any] = {}
     fixed: list[str] = []
     if cfg.init_from == "resume":
         if not cfg.out_dir:
             raise InputError("--init_from=resume needs the run's folder as --out_dir")
-        saved, fixed = checkpoint.read(Path(cfg.out_dir) / "ckpt.pt"), [*SHAPE_KEYS, "dataset", "scale", "program"]
+        saved, fixed = checkpoint.read(Path(cfg.out_dir) / "ckpt.pt"), SHAPE_KEYS + SCORE_KEYS
         place = {"init_from": "resume", "out_dir": cfg.out_dir, "scale": saved["config"]["scale"]}
         cfg = Config(**saved["config"] | place | {k: v for k, v in flags.items() if (k, v) != ("scale", "auto")})
         if cfg.max_iters < saved["step"]:
@@ -74,9 +78,11 @@ def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[st
 
     cfg.check()
     programs.depths(cfg)  # tries the sampler
-    hardware.pick_dtype(cfg.dtype, hardware.pick_device(cfg.device))
+    hardware.pick_dtype(cfg.dtype, device := hardware.pick_device(cfg.device))
     if cfg.batch_size % (world := int(os.environ.get("WORLD_SIZE", 1))):
         raise InputError(f"batch_size={cfg.batch_size} does not divide among {world} ranks; give a multiple")
+    if world > 1 and (device.type == "mps" or ":" in cfg.device):
+        raise InputError(f"{world} ranks cannot share the device {device}; use --device=cuda or --device=cpu")
     if cfg.init_from != "resume":
         runlog.refuse_taken(cfg)
     return cfg, saved
@@ -115,7 +121,7 @@ def deferred_signals() -> Iterator[list[int]]:
     before = [signal.signal(number, lambda number, _: caught.append(number)) for number in STOP_SIGNALS]
     try:
         yield caught
-    except Exception:
+    except RuntimeError:
         if not caught:  # otherwise the same Ctrl-C killed the compiler, and the last save stands
             raise
     finally:
@@ -168,9 +174,11 @@ def fit(trainer: Trainer, stats: runlog.Stats) -> None:
                     stats.best_bpb = scores[1]
                     save("best.pt")
             if logging:
-                log.add(step, loss.item(), len(order), scores)
+                log.write(step, loss.item(), len(order), scores)
             if scoring or stopping:
                 save("ckpt.pt")
+            if logging:  # last, since Ctrl-C may have closed the pipe that it prints to
+                log.show(step, loss.item(), scores)
         if stopping and not caught:  # another rank was told to stop
             caught.append(signal.SIGTERM)
 

@@ -211,3 +211,13 @@ def test_a_text_too_short_for_the_context_gives_both_sizes(toy):
     with pytest.raises(InputError, match=f"{toy.meta['train_tokens']} tokens, and block_size=9000"):
         fit("run", "--block_size=9000")
     assert not Path("run").exists()
+
+
+def test_a_save_that_fails_after_ctrl_c_is_reported(toy, monkeypatch):
+    def interrupt(_):
+        signal.raise_signal(signal.SIGINT)
+        Path("run/ckpt.pt.partial").symlink_to("nowhere/at/all")
+
+    after_step(monkeypatch, 4, interrupt)
+    with pytest.raises(OSError, match="could not write"):
+        fit("run")
