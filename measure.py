@@ -37,7 +37,8 @@ def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
     def bpb(bits: np.ndarray) -> float:
         return evaluate.bpb(bits, tokens, run.tokenizer)
 
-    deeper = [programs.looped(cfg, k) for k in (1, 2, 3, 4, 6, 8, 12, 16, 24) if k * cfg.n_layer <= 1.5 * cfg.max_depth]
+    loops = [1] + [k for k in (2, 3, 4, 6, 8, 12, 16, 24) if k * cfg.n_layer <= 1.5 * cfg.max_depth]
+    deeper = [programs.looped(cfg, k) for k in loops]
     members = [bits(order) for order in programs.ensemble(cfg, ENSEMBLE)] if cfg.program != "stack" else []
     return {
         "tokens": len(tokens),
@@ -66,7 +67,8 @@ def measure(folder: Path, trial: bool, ensemble: bool, device: str) -> dict[str,
             found[f"{split}_bytes"] = int(ends[-1])
         return found
 
-    record |= {"format_version": FORMAT_VERSION, "seed": run.cfg.seed} | scores([run.order])
+    record |= {"format_version": FORMAT_VERSION, "seed": run.cfg.seed, "fingerprint": run.fingerprint}
+    record |= scores([run.order])
     record["curve"] = [row for row in runlog.read_log(folder) if "val_bpb" in row]
     if ensemble:
         orders = programs.ensemble(run.cfg, ENSEMBLE)

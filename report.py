@@ -12,6 +12,7 @@ import bench
 import figures
 from cli import HERE, InputError
 from measure import FORMAT_VERSION
+from settings import experiment
 
 Record = dict[str, Any]
 Rows = dict[str, list[Record]]  # a row's name -> one record per seed
@@ -43,12 +44,19 @@ def read(path: Path) -> Record:
     return record
 
 
+def recipe(record: Record) -> object:
+    return experiment(record["config"] | {"seed": 0}), record["fingerprint"]
+
+
 def load(out: Path, scale: str) -> Rows:
     """The post's rows in its order, run or not, and then any others."""
     rows: Rows = defaultdict(list, {name: [] for name in ROWS})
     for path in sorted(out.glob(f"records/{scale}/*.json")):
         record = read(path)
-        rows[name := path.stem.rpartition("-seed")[0]].append(record)
+        name = path.stem.rpartition("-seed")[0]
+        while rows[name] and recipe(rows[name][0]) != recipe(record):  # only some seeds were redone after an edit
+            name += "*"
+        rows[name].append(record)
         if "ensemble" in record:
             rows[name.replace(ENSEMBLE_OF, "ensemble")].append(record | {"train_bpb": None} | record["ensemble"])
     return dict(rows)
@@ -70,8 +78,8 @@ def mean_and_spread(records: list[Record], key: str) -> str:
 
 def paired_difference(records: list[Record], baseline: list[Record]) -> str:
     """Val bpb less the baseline's of the same seed (and text and stride), with a 95% t interval."""
-    base = {(r["seed"], r["dataset"], r["stride"]): r["val_bpb"] for r in baseline}
-    gaps = [r["val_bpb"] - base[key] for r in records if (key := (r["seed"], r["dataset"], r["stride"])) in base]
+    base = {(r["seed"], r["fingerprint"], r["stride"]): r["val_bpb"] for r in baseline}
+    gaps = [r["val_bpb"] - base[key] for r in records if (key := (r["seed"], r["fingerprint"], r["stride"])) in base]
     if not gaps or records is baseline:
         return ""
     if len(gaps) == 1:
@@ -87,7 +95,10 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
         return row
     clock = "cpu_seconds" if "threads" in records[0]["hardware"] else "seconds"
     depths = "/".join(str(len(record["order"])) for record in records)
-    changes = name[len(name.partition("+")[0]) :]  # a row run with flags is held against a baseline with the same
+    # A row run with flags is held against the baseline with the same flags, if there is one.
+    twin = "baseline" + name[len(name.partition("+")[0]) :]
+    against = twin if rows.get(twin) and twin != name else "baseline"
+    gap = paired_difference(records, rows[against])
     return row | {
         "seeds": str(len(records)),
         "parameters": f"{records[0]['parameters']:,}",
@@ -98,7 +109,7 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
         else f"static, depth {depths}",
         "stride": str(records[0]["stride"]),
         **{f"{split} bpb": mean_and_spread(records, f"{split}_bpb") for split in ("train", "val", "test")},
-        "val − baseline [95%]": paired_difference(records, rows.get("baseline" + changes) or rows["baseline"]),
+        "val − baseline [95%]": f"{gap} from `{against}`" if gap and against != "baseline" else gap,
     }
 
 

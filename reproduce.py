@@ -28,25 +28,20 @@ import numpy as np
 import torch
 
 import bench
+import checkpoint
 import cli
 import configurator
+import dataset
 import hardware
 import prepare
 import programs
 import report
 from cli import HERE, InputError
 from dataset import Dataset
-from settings import Config, resolve
+from settings import HOW_KEYS, PLACE_KEYS, Config, experiment, resolve
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
-PLACE_KEYS = ("out_dir", "init_from", "overwrite")  # set here, for each run
-HOW_KEYS = ("device", "dtype", "compile", "micro_batch_size", "log_interval")  # these leave the experiment the same
 SHARE_OF_PEAK = {"cpu": 0.35, "mps": 0.15, "cuda": 0.15}  # a rough guess, for the plan's times alone
-
-
-def experiment(cfg: Config) -> dict[str, Any]:
-    """What makes two runs the same. Defaults are left out, so that a new key does not change it."""
-    return {k: v for k, v in asdict(cfg).items() if v != getattr(Config, k) and k not in PLACE_KEYS + HOW_KEYS}
 
 
 def digest(value: object) -> str:
@@ -63,19 +58,35 @@ class Job:
     folder: Path
     pending: list[list[str]] = field(default_factory=list)
 
+    def matches(self, stored: dict[str, Any]) -> bool:
+        """Whether a record or checkpoint is of this job's settings, and of its dataset as it is now."""
+        name = self.cfg.dataset
+        same_text = not dataset.exists(name) or Dataset(name).fingerprint == stored["fingerprint"]
+        return same_text and experiment(stored["config"]) == experiment(asdict(self.cfg))
+
     def finished(self) -> bool:
-        return self.record.exists() and experiment(Config(**report.read(self.record)["config"])) == experiment(self.cfg)
+        if not self.record.exists():
+            return False
+        record = report.read(self.record)
+        return self.matches(record) and (self.trial or "test_bpb" in record)
+
+    def begun(self) -> bool:
+        try:
+            return self.matches(checkpoint.read(self.folder / "ckpt.pt"))
+        except InputError:  # there is none, or it is damaged
+            return False
 
     def commands(self, device: str) -> list[list[str]]:
         """What is left to do: training, from its checkpoint if there is one, and then the record."""
-        start = "--init_from=resume" if (self.folder / "ckpt.pt").exists() else "--overwrite=True"
+        begun = self.begun()
+        start = "--init_from=resume" if begun else "--overwrite=True"
         train = ["train.py", *self.args, start, f"--out_dir={self.folder}", f"--device={device}"]
         measure = ["measure.py", str(self.folder), str(self.record), f"--device={device}"]
         measure += [f"--command={shlex.join(['python', 'train.py', *self.args])}"]
         measure += ["--trial"] * self.trial + ["--ensemble"] * (
             self.name.partition("+")[0] == report.ENSEMBLE_OF and not self.trial
         )
-        return [measure] if (self.folder / "result.json").exists() else [train, measure]
+        return [measure] if begun and (self.folder / "result.json").exists() else [train, measure]
 
 
 def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str], out: Path) -> list[Job]:
@@ -100,10 +111,10 @@ def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str]
             name = files[0].stem + (tag if len(tag) < 120 else f"+{digest(tag)}")  # it has to fit a file name
             label = f"{name}-seed{cfg.seed}"
             # The digest makes an edited config start afresh.
-            folder = Path("runs") / out.resolve().name / f"{label}-{cfg.scale}-{digest(experiment(cfg))}"
+            folder = Path("runs") / out.resolve().name / f"{label}-{cfg.scale}-{digest(experiment(asdict(cfg)))}"
             args = [file, *flags, *point, f"--scale={cfg.scale}", f"--seed={cfg.seed}"]
             job = Job(name, cfg, args, bool(point), out / "records" / cfg.scale / f"{label}.json", folder)
-            if experiment(jobs.setdefault(job.record, job).cfg) != experiment(cfg):
+            if jobs.setdefault(job.record, job).folder != folder:
                 raise InputError(f"two different configs are both named {files[0].stem}; rename one")
     return list(jobs.values())
 
@@ -193,7 +204,7 @@ def main(argv: list[str] | None = None) -> None:
     speed = SHARE_OF_PEAK[device.type] * bench.matmul_peak(device, hardware.pick_dtype(jobs[0].cfg.dtype, device))
     speed *= threads / cores if device.type == "cpu" else 1
     for job in jobs:
-        state = "resume" if (job.folder / "ckpt.pt").exists() else "redo, as its config changed" * job.record.exists()
+        state = "resume" if job.begun() else "redo, as its config or dataset changed" * job.record.exists()
         state = f"about {flops(job) / speed / 60:.0f} min  {state}" if job in todo else "finished"
         print(f"  {job.record.stem:<32} scale {job.cfg.scale:<5} {state}".rstrip())
     if todo:

@@ -85,6 +85,15 @@ class Config:
 # The keys that fix the shapes in a checkpoint, which a fine-tuning run inherits.
 SHAPE_KEYS = "n_layer n_head n_embd mlp_ratio shared_mlp spectral spectral_directions spectral_bins".split()
 
+# The keys that say where and how a run is carried out, and leave the experiment the same.
+PLACE_KEYS = "out_dir init_from overwrite".split()
+HOW_KEYS = "device dtype compile micro_batch_size log_interval".split()
+
+
+def experiment(values: dict[str, Any]) -> dict[str, Any]:
+    """What makes two runs the same. Defaults are left out, so that adding a key does not change it."""
+    return {k: v for k, v in values.items() if v != getattr(Config, k, None) and k not in PLACE_KEYS + HOW_KEYS}
+
 
 def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
     """The settings that these files and flags ask for, with the scale decided."""

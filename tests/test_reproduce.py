@@ -3,8 +3,10 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, TINY, load
+from conftest import ROOT, TINY, fit, load
 
+import measure
+import prepare
 import report
 import reproduce
 from cli import InputError
@@ -13,7 +15,7 @@ from settings import Config
 
 
 def record(seed, val_bpb):
-    return {"seed": seed, "dataset": "d", "stride": 8, "val_bpb": val_bpb}
+    return {"seed": seed, "fingerprint": "d", "stride": 8, "val_bpb": val_bpb}
 
 
 def test_the_default_plan_is_the_posts_table():
@@ -51,7 +53,7 @@ def test_it_carries_on_past_a_failure_skips_what_is_done_and_reports(toy, capsys
     with open("baseline.py", "a") as file:
         file.write("\ndropout = 0.1")
     reproduce.main(["baseline.py", "--seeds", "1", "--plan"])
-    assert "config changed" in capsys.readouterr().out
+    assert "config or dataset changed" in capsys.readouterr().out
 
 
 def test_a_time_budget_stops_cleanly_and_the_next_call_goes_on(toy, monkeypatch, capsys):
@@ -80,3 +82,27 @@ def test_the_docs_say_what_the_records_say(name):
     page = (ROOT / name).read_text("utf-8")
     assert report.fill(page, report.blocks(report.DOCS)) == page, "run python reproduce.py --report"
     assert report.fill(page, dict.fromkeys(report.blocks(report.DOCS), "other")) != page
+
+
+def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):
+    (job,) = reproduce.plan(["loop"], "1", [], TINY, Path("out"))
+    fit(job.folder, "config/loop.py")
+    measure.main([str(job.folder), str(job.record), "--trial"])
+    assert not job.finished() and len(job.commands("cpu")) == 1  # only test is left to score
+    with monkeypatch.context() as patch:  # as if the default had been edited
+        patch.setattr(Config, "ema_decay", 0.5)
+        patch.setattr(job.cfg, "ema_decay", 0.5)
+        assert "--overwrite=True" in job.commands("cpu")[0]
+    measure.main([str(job.folder), str(job.record)])
+    assert job.finished()
+    prepare.main(["--input", "toy.txt", "--vocab_size", "270"])
+    assert not job.finished() and "--overwrite=True" in job.commands("cpu")[0]
+
+
+def test_seeds_of_different_settings_are_not_averaged():
+    Path("records/cpu").mkdir(parents=True)
+    for seed, width in (1, 64), (2, 32), (3, 64):
+        content = record(seed, 2.0) | {"format_version": 1, "config": {"seed": seed, "n_embd": width}}
+        Path(f"records/cpu/loop-seed{seed}.json").write_text(json.dumps(content))
+    rows = report.load(Path(), "cpu")
+    assert [[r["seed"] for r in rows[name]] for name in ("loop", "loop*")] == [[1, 3], [2]]
