@@ -177,7 +177,7 @@ def fit(trainer: Trainer, stats: runlog.Stats) -> None:
                 log.write(step, loss.item(), len(order), scores)
             if scoring or stopping:
                 save("ckpt.pt")
-            if logging:  # last, since Ctrl-C may have closed the pipe that it prints to
+            if logging or step == 1:  # last, since Ctrl-C may have closed the pipe that it prints to
                 log.show(step, loss.item(), scores)
         if stopping and not caught:  # another rank was told to stop
             caught.append(signal.SIGTERM)
