@@ -88,12 +88,16 @@ def paired_difference(records: list[Record], baseline: list[Record]) -> str:
     return f"{mean:+.4f} [{mean - half:+.4f}, {mean + half:+.4f}]"
 
 
+def minutes(record: Record) -> float:
+    """For a one-thread run, processor time, which the runs beside it do not stretch. Otherwise wall time."""
+    return record["cpu_seconds" if "threads: 1," in record["hardware"] else "seconds"] / 60
+
+
 def cells(name: str, rows: Rows) -> dict[str, str]:
     records = rows[name]
     row = {"row": f"`{name}`", "val bpb": "not run", "the post's val": f"{ROWS[name]:.4f}" if name in ROWS else ""}
     if not records:
         return row
-    clock = "cpu_seconds" if "threads" in records[0]["hardware"] else "seconds"
     depths = "/".join(str(len(record["order"])) for record in records)
     # A row run with flags is held against the baseline with the same flags, if there is one.
     twin = "baseline" + name[len(name.partition("+")[0]) :]
@@ -103,7 +107,7 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
         "seeds": str(len(records)),
         "parameters": f"{records[0]['parameters']:,}",
         "block passes": f"{np.mean([record['block_passes'] for record in records]):,.0f}",
-        "minutes": f"{np.mean([record[clock] for record in records]) / 60:.1f}",
+        "minutes": f"{np.mean([minutes(record) for record in records]):.1f}",
         "scored as": f"ensemble of {len(records[0]['orders'])}"
         if "orders" in records[0]
         else f"static, depth {depths}",
@@ -118,6 +122,14 @@ def table(rows: Rows, columns: list[str]) -> str:
     return "\n".join("| " + " | ".join(line) + " |" for line in [columns, ["---"] * len(columns), *body])
 
 
+def whole_runs(results: list[Record]) -> str:
+    lines = ["| command | hardware | val bpb | minutes | of which scoring |", "|---" * 5 + "|"]
+    for r in results:
+        cost = f"{minutes(r):.1f} | {r['eval_seconds'] / r['seconds']:.0%}"
+        lines.append(f"| `{r['command']}` | {r['hardware']} | {r['val_bpb']:.4f} | {cost} |")
+    return "\n".join(lines)
+
+
 def blocks(out: Path) -> dict[str, str]:
     """The text that belongs between each pair of markers."""
     scores = ["val bpb", "test bpb", "val − baseline [95%]", "the post's val"]
@@ -130,6 +142,7 @@ def blocks(out: Path) -> dict[str, str]:
         found[f"figures {scale}"] = "\n\n".join(f"![{name}](figures/{scale}-{name}.png)" for name in figures.plan(rows))
     for path in out.glob("records/bench-*.json"):
         found[path.stem] = bench.table(json.loads(path.read_bytes()))
+    found["whole runs"] = whole_runs([json.loads(path.read_bytes()) for path in sorted(out.glob("records/run-*.json"))])
     return found
 
 

@@ -83,9 +83,10 @@ class Job:
         train = ["train.py", *self.args, start, f"--out_dir={self.folder}", f"--device={device}"]
         measure = ["measure.py", str(self.folder), str(self.record), f"--device={device}"]
         measure += [f"--command={shlex.join(['python', 'train.py', *self.args])}"]
-        measure += ["--trial"] * self.trial + ["--ensemble"] * (
-            self.name.partition("+")[0] == report.ENSEMBLE_OF and not self.trial
-        )
+        if self.trial:
+            measure.append("--trial")
+        elif self.name.partition("+")[0] == report.ENSEMBLE_OF:
+            measure.append("--ensemble")
         return [measure] if begun and (self.folder / "result.json").exists() else [train, measure]
 
 
