@@ -61,16 +61,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     """Causal attention over (B, heads, T, head size), dropping a share p of the weights."""
     if q.device.type == "cuda":
         return F.scaled_dot_product_attention(q.type_as(v), k.type_as(v), v, dropout_p=p, is_causal=True)
-    if p == 0:
+    lean = v.dtype == torch.bfloat16 and torch.compiler.is_compiling()  # then plain matmuls beat the fused kernel
+    if p == 0 and not lean:
         with torch.autocast("cpu", enabled=False):  # the fused CPU kernel's backward is slow in bf16
             return F.scaled_dot_product_attention(q, k, v.type_as(q), is_causal=True)
     # Only CUDA fuses dropout. Taking the queries in bands at least skips most of the masked half.
     bands, end = [], 0
     for queries in (q / math.sqrt(q.size(-1))).split(256, dim=2):
         start, end = end, end + queries.size(2)
-        future = torch.arange(end, device=q.device) > torch.arange(start, end, device=q.device)[:, None]
-        scores = (queries @ k[:, :, :end].mT).masked_fill(future, -math.inf)
-        bands.append(dropout(scores.softmax(dim=-1), p) @ v[:, :, :end])
+        scores, values = queries @ k[:, :, :end].mT, v[:, :, :end]
+        seen = torch.ones(end - start, end, device=q.device).tril(start)
+        if lean:  # softmax in one pass: QK-norm bounds the scores, so exp() cannot overflow
+            weights = scores.float().exp() * seen
+            bands.append(dropout(weights, p) @ values / weights.sum(dim=-1, keepdim=True))
+        else:
+            bands.append(dropout(scores.masked_fill(seen == 0, -math.inf).softmax(dim=-1), p) @ values)
     return torch.cat(bands, dim=2)
 
 

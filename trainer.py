@@ -41,7 +41,8 @@ def window_bytes(cfg: Config, vocab_size: int, device: torch.device, dtype: str)
     """An upper estimate of what one window keeps for the backward pass, at the deepest order."""
     size = hardware.DTYPES[dtype].itemsize
     block = cfg.n_embd * (48 + size * (10 + 2 * cfg.mlp_ratio))
-    if device.type != "cuda" and cfg.model_config(vocab_size).attn_dropout:  # the weights are not fused away
+    unfused = cfg.model_config(vocab_size).attn_dropout or (cfg.compile and dtype == "bfloat16")
+    if device.type != "cuda" and unfused:  # the attention weights are kept too
         block += 6 * cfg.n_head * min(cfg.block_size + 256, 2 * cfg.block_size)
     return cfg.block_size * (max(programs.depths(cfg)) * block + 16 * vocab_size)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import ROOT, TINY, fit, load, script, tiny_trainer
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import bench
 import checkpoint
 import runlog
+from model import attend
 from trainer import window_bytes
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -52,6 +54,17 @@ def test_half_precision_matches_within_rounding(toy, dtype):
         half.model.load_state_dict(plain.model.state_dict())
         torch.testing.assert_close(half.step(), plain.step(), atol=0.01, rtol=0)
         assert 0 < (gradients(half) - gradients(plain)).norm() < 0.05 * gradients(plain).norm()
+
+
+@needs_compiler
+def test_compiled_bfloat16_attention_matches_the_fused_kernel():
+    torch.manual_seed(0)
+    q, k, v, upstream = torch.randn(4, 1, 2, 300, 16)  # two bands of queries
+    inputs = [t.requires_grad_() for t in (F.rms_norm(q, [16]), F.rms_norm(k, [16]), v.bfloat16())]
+    with torch.autocast("cpu"):
+        outputs = torch.compile(attend)(*inputs, 0), attend(*inputs, 0)
+    for fast, plain in zip(*([y, *torch.autograd.grad(y, inputs, upstream)] for y in outputs), strict=True):
+        assert 0 < (fast - plain).norm() < 0.02 * plain.norm()
 
 
 def test_without_a_compiler_it_says_so_and_trains(toy):
