@@ -31,6 +31,7 @@ from settings import Config
 from tokenizer import Tokenizer
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
+STRETCHES = 64
 
 
 def report_stride(cfg: Config) -> int:
@@ -75,6 +76,14 @@ def mix(members: Sequence[np.ndarray]) -> np.ndarray:
 
 def bpb(bits: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> float:
     return float(bits.sum(dtype=np.float64) / tokenizer.token_bytes[tokens].sum())
+
+
+def summary(split: str, bits: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The bpb, and the bits by equal stretches of bytes, so that runs can be compared without their weights."""
+    ends = tokenizer.token_bytes[tokens].cumsum()
+    stretches = np.bincount((ends - 1) * STRETCHES // ends[-1], bits).round(1).tolist()
+    found = {"bpb": bpb(bits, tokens, tokenizer), "stretch_bits": stretches, "bytes": int(ends[-1])}
+    return {f"{split}_{name}": value for name, value in found.items()}
 
 
 def per_work(bits: np.ndarray, works: list[dict[str, Any]]) -> dict[str, float]:

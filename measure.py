@@ -1,6 +1,6 @@
 """Score a finished run and write its record: the small JSON file that tables and figures are built from.
 
-    python measure.py RUN RECORD.json [--trial] [--ensemble]
+    python measure.py RUN RECORD.json [--trial] [--ensemble] [--probe]
 
 reproduce.py runs this after each training. docs/formats.md lists the fields.
 """
@@ -17,13 +17,13 @@ import cli
 import evaluate
 import hardware
 import programs
+import records
 import runlog
 from dataset import spread
 from programs import Order
+from records import Record
 
-FORMAT_VERSION = 1
 ENSEMBLE = 16  # orders, as in the post
-STRETCHES = 64
 PROBE_TOKENS = 16_384  # of val, for the figures, which score one model dozens of times
 
 
@@ -50,30 +50,26 @@ def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
     }
 
 
-def measure(folder: Path, trial: bool, ensemble: bool, device: str) -> dict[str, Any]:
-    record = json.loads((folder / "result.json").read_bytes())
-    run = checkpoint.load_run(folder, hardware.pick_device(device))
+def measure(args: argparse.Namespace) -> Record:
+    record = {"command": args.command} | json.loads((args.run / "result.json").read_bytes())
+    run = checkpoint.load_run(args.run, hardware.pick_device(args.device))
     data = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint)
 
-    def scores(orders: list[Order]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for split in ["val"] if trial else ["val", "test"]:
-            tokens = data.tokens(split)
-            bits = evaluate.mix([evaluate.token_bits(run.model, tokens, order, record["stride"]) for order in orders])
-            found[f"{split}_bpb"] = evaluate.bpb(bits, tokens, run.tokenizer)
-            # Bits by equal stretches of bytes, so that runs can be compared on the text without their weights.
-            ends = run.tokenizer.token_bytes[tokens].cumsum()
-            found[f"{split}_stretch_bits"] = np.bincount((ends - 1) * STRETCHES // ends[-1], bits).round(1).tolist()
-            found[f"{split}_bytes"] = int(ends[-1])
-        return found
+    def scores(split: str, orders: list[Order]) -> Record:
+        tokens = data.tokens(split)
+        bits = evaluate.mix([evaluate.token_bits(run.model, tokens, order, record["stride"]) for order in orders])
+        return evaluate.summary(split, bits, tokens, run.tokenizer)
 
-    record |= {"format_version": FORMAT_VERSION, "seed": run.cfg.seed, "fingerprint": run.fingerprint}
-    record |= scores([run.order])
-    record["curve"] = [row for row in runlog.read_log(folder) if "val_bpb" in row]
-    if ensemble:
+    record |= {"seed": run.cfg.seed, "fingerprint": run.fingerprint}
+    if not args.trial:
+        record |= scores("test", [run.order])
+    record["curve"] = [row for row in runlog.read_log(args.run) if "val_bpb" in row]
+    if args.ensemble:
         orders = programs.ensemble(run.cfg, ENSEMBLE)
-        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores(orders)
-    if run.cfg.seed == 1 and not trial:
+        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores("val", orders)
+        if not args.trial:
+            record["ensemble"] |= scores("test", orders)
+    if args.probe:
         record["probe"] = probe(run, data.tokens("val"))
     return record
 
@@ -84,17 +80,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("record", metavar="RECORD.json", type=Path)
     parser.add_argument("--trial", action="store_true", help="part of a search, so leave test unscored")
     parser.add_argument("--ensemble", action="store_true", help=f"also score an ensemble of {ENSEMBLE} orders")
+    parser.add_argument("--probe", action="store_true", help="also see how the score depends on the order")
     parser.add_argument("--command", default="", help="the command that trained it, to keep in the record")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args(argv)
 
     hardware.keep_freed_memory()
-    record = {"command": args.command} | measure(args.run, args.trial, args.ensemble, args.device)
-    rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.7g}"))
-    rounded["config"] = record["config"]
-    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in rounded.items()]
-    args.record.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint.write_atomically(args.record, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    records.write(args.record, measure(args))
 
 
 if __name__ == "__main__":

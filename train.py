@@ -191,16 +191,15 @@ def finish(trainer: Trainer, stats: runlog.Stats) -> None:
     val, stride = trainer.data.tokens("val"), evaluate.report_stride(cfg)
 
     print(f"best checkpoint: step {best['step']}. Val bpb by loop count (static, stride {cfg.block_size}):")
-    orders, by_loops = programs.candidates(cfg), []
+    orders, known, by_loops = programs.candidates(cfg), programs.typical(cfg), []
     for loops, order in enumerate(orders, 1):
-        known = order == programs.typical(cfg)
-        by_loops.append(stats.best_bpb if known else score(trainer, spread(val, VAL_SAMPLE), order))
+        by_loops.append(stats.best_bpb if order == known else score(trainer, spread(val, VAL_SAMPLE), order))
         print(f"  x{loops:<2} depth {len(order):<3} {by_loops[-1]:.4f}")
     order = orders[int(np.argmin(by_loops))]
     checkpoint.save(out / "best.pt", best | {"order": order})
 
     result: dict[str, Any] = {
-        "val_bpb": score(trainer, val, order, stride),
+        **evaluate.summary("val", evaluate.token_bits(trainer.ema, val, order, stride), val, trainer.data.tokenizer),
         "train_bpb": score(trainer, spread(trainer.train_tokens(), TRAIN_SAMPLE), order, stride),
         "kind": "static",
         "dataset": cfg.dataset,

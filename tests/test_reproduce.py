@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, TINY, fit, load
 
+import compare
+import jobs
 import measure
 import prepare
+import records
 import report
 import reproduce
 from cli import InputError
@@ -19,16 +22,16 @@ def record(seed, val_bpb):
 
 
 def test_the_default_plan_is_the_posts_table():
-    jobs = reproduce.plan([], None, [], ["--scale=full"], Path("out"))
+    planned = reproduce.plan([], None, [], ["--scale=full"], Path("out"))
     short = [f"{row}-seed{seed}" for row in ("baseline", "spectral", "loop", "shuffle") for seed in (1, 2, 3)]
-    assert [job.record.stem for job in jobs] == [*short, "shuffle_5m-seed1", "loop_2layer-seed1", "shared_ffn-seed1"]
-    assert [job.name for job in jobs if "--ensemble" in job.commands("cpu")[-1]] == ["shuffle_5m"]
+    assert [job.record.stem for job in planned] == [*short, "shuffle_5m-seed1", "loop_2layer-seed1", "shared_ffn-seed1"]
+    assert [job.name for job in planned if "--ensemble" in job.commands("cpu")[-1]] == ["shuffle_5m"]
 
 
 def test_a_sweep_is_a_grid_of_trials():
-    jobs = reproduce.plan(["loop"], "0", ["dropout=0,0.1", "muon_lr=1e-2"], ["--compile=False"], Path("out"))
-    assert [job.name for job in jobs] == ["loop+dropout=0.0+muon_lr=0.01", "loop+dropout=0.1+muon_lr=0.01"]
-    assert all("--trial" in job.commands("cpu")[-1] for job in jobs)
+    planned = reproduce.plan(["loop"], "0", ["dropout=0,0.1", "muon_lr=1e-2"], ["--compile=False"], Path("out"))
+    assert [job.name for job in planned] == ["loop+dropout=0.0+muon_lr=0.01", "loop+dropout=0.1+muon_lr=0.01"]
+    assert all("--trial" in job.commands("cpu")[-1] for job in planned)
     with pytest.raises(InputError, match="did you mean 'dropout'"):
         reproduce.plan(["loop"], "0", ["dropot=0"], [], Path("out"))
 
@@ -40,7 +43,7 @@ def test_it_carries_on_past_a_failure_skips_what_is_done_and_reports(toy, capsys
         reproduce.main(["broken.py", "baseline.py", "shuffle_5m.py", "--seeds", "1", "--jobs", "2"])
     assert "FAILED   broken-seed1" in capsys.readouterr().out
 
-    saved = report.read(Path("results/records/cpu/shuffle_5m-seed1.json"))
+    saved = records.read(Path("results/records/cpu/shuffle_5m-seed1.json"))
     result = json.loads(next(Path("runs").glob("*/shuffle_5m*/result.json")).read_text())
     assert saved["val_bpb"] == pytest.approx(result["val_bpb"])
     assert sum(saved["test_stretch_bits"]) / toy.meta["test_bytes"] == pytest.approx(saved["test_bpb"], rel=1e-3)
@@ -60,21 +63,21 @@ def test_a_time_budget_stops_cleanly_and_the_next_call_goes_on(toy, monkeypatch,
     (job,) = reproduce.plan(["loop"], "1", ["max_iters=300"], TINY, Path("out"))
     with monkeypatch.context() as patch:  # time is up once the run is under way
         patch.setattr(time, "monotonic", lambda: 2 if (job.folder / "best.pt").exists() else 0)
-        assert reproduce.run_jobs([job], ["cpu"], 1, deadline=1) == 0
+        assert jobs.run(lambda: [job], ["cpu"], 1, deadline=1) == 0
     step = load(job.folder / "ckpt.pt")["step"]
     assert 0 < step < 300 and not job.finished() and "1 runs unfinished" in capsys.readouterr().out
-    assert reproduce.run_jobs([job], ["cpu"], 1, deadline=float("inf")) == 0
+    assert jobs.run(lambda: [job], ["cpu"], 1, deadline=float("inf")) == 0
     assert job.finished() and f"resuming at step {step}" in (job.folder / "output.txt").read_text()
-    assert "test_bpb" not in report.read(job.record)
+    assert "test_bpb" not in records.read(job.record)
 
 
 def test_differences_are_paired_by_seed():
-    assert [report.t_quantile(df) for df in (1, 2, 9)] == pytest.approx([12.706, 4.303, 2.262], abs=0.002)
+    assert [compare.t_quantile(df) for df in (1, 2, 9)] == pytest.approx([12.706, 4.303, 2.262], abs=0.002)
     baseline = [record(3, 4.0), record(1, 2.0), record(2, 3.0)]
     other = [record(1, 1.9), record(2, 2.8), record(3, 3.7), record(4, 9.0)]
-    assert report.paired_difference(other, baseline) == "-0.2000 [-0.4484, +0.0484]"
-    assert report.paired_difference(other[:1], baseline) == "-0.1000 (one seed)"
-    assert report.mean_and_spread(baseline, "val_bpb") == "3.0000 ± 1.0000"
+    assert compare.over_seeds(other, baseline) == "-0.2000 [-0.4484, +0.0484]"
+    assert compare.over_seeds(other[:1], baseline) == "-0.1000 (one seed)"
+    assert compare.mean_and_spread(baseline, "val_bpb") == "3.0000 ± 1.0000"
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/results.md", "docs/speed.md"])

@@ -1,0 +1,116 @@
+"""Does shuffling help, and why? The runs of `python reproduce.py --study`; verdict.py makes their tables.
+
+Everything is relative to the scale's own recipe, so the same command serves any scale and dataset.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jobs
+import prepare
+import records
+from cli import InputError
+from dataset import Dataset
+from jobs import Job
+from records import Record
+
+METHODS = ("shuffle", "loop", "baseline")  # the slowest first
+OTHER_SAMPLERS = ("loop_in_place", "sorted", "permute", "layerdrop")
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Point:
+    learning_rate: float
+    muon_lr: float
+    weight_decay: float
+    dropout: float
+
+    def step(self, axis: str, sign: int) -> "Point":
+        """A neighbour. Decay acts through rate * decay, so a step in the rates holds that product fixed."""
+        rate, decay = 2.0**sign if axis == "rates" else 1, 2.0**sign if axis == "decay" else 1
+        dropout = round(self.dropout + 0.1 * sign, 6) if axis == "dropout" else self.dropout
+        return Point(self.learning_rate * rate, self.muon_lr * rate, self.weight_decay * decay / rate, dropout)
+
+    def flags(self) -> list[str]:
+        return [f"--{key}={value}" for key, value in vars(self).items()]
+
+
+def search(start: Point, trial: Callable[[Point], Record]) -> Point:
+    """Move along each axis in turn until the best point has a worse one on both sides.
+
+    That takes seven trials, and one more each time the best is at the edge of those tried.
+    """
+    best, record = start, trial(start)
+    for axis in "rates", "decay", "dropout":
+        origin, overfits = best, record["best_step"] < record["config"]["max_iters"]
+        for sign in (1, -1) if axis == "rates" or overfits else (-1, 1):  # the likelier side first
+            while 0 <= (point := best.step(axis, sign)).dropout < 1:
+                if (result := trial(point))["val_bpb"] >= record["val_bpb"]:
+                    break
+                best, record = point, result
+            if best != origin:
+                break
+    return best
+
+
+def plan(flags: list[str], out: Path) -> list[Job]:
+    """Every run. Those that wait for a search are not ready, and assume that it finds nothing better."""
+    found: list[Job] = []
+    searching: set[str] = set()
+
+    def add(name: str, method: str, seed: int, changes: list[str], trial: bool = False) -> Job:
+        job = jobs.make([f"config/{method}.py", *flags, *changes], seed, out, name)
+        job.record = job.record.parent / "study" / job.record.name
+        job.scoring, job.ready = ["--trial"] * trial, method not in searching
+        if job.ready and job.record.exists() and not job.matches(records.read(job.record)):
+            raise InputError(f"{job.record.parent} holds a study of other settings or data; give another --out")
+        found.append(job)
+        return job
+
+    def tune(method: str) -> Point:
+        numbers = itertools.count(1)
+
+        def trial(point: Point) -> Record:
+            job = add(f"{method}_trial{next(numbers):02}", method, TUNING_SEED, point.flags(), trial=True)
+            if job.ready and job.finished():
+                return records.read(job.record)
+            searching.add(method)
+            return {"val_bpb": math.inf, "best_step": 0, "config": vars(job.cfg)}
+
+        cfg = shared[method].cfg
+        return search(Point(cfg.learning_rate, cfg.muon_lr, cfg.weight_decay, cfg.dropout), trial)
+
+    # A fair contest: each method is tuned alike, and then the stack also gets shuffling's block passes.
+    shared = {method: jobs.make([f"config/{method}.py", *flags], SEEDS[0], out) for method in METHODS}
+    tuned = {method: tune(method) for method in METHODS}
+    cfg = shared["shuffle"].cfg
+    steps = round(cfg.max_iters * (cfg.min_depth + cfg.max_depth) / 2 / cfg.n_layer)
+    for seed in SEEDS:
+        for method in METHODS:
+            add(f"{method}_tuned", method, seed, tuned[method].flags())
+        add("baseline_long", "baseline", seed, [*tuned["baseline"].flags(), f"--max_iters={steps}"])
+
+    # What does the work: only the sampler changes, under the shared recipe.
+    for seed in SEEDS[:2]:
+        for program in OTHER_SAMPLERS:
+            add(program, "baseline", seed, [f"--program={program}"]).ready = True
+        for method in METHODS:  # these are rows of the post's table too
+            found.append(jobs.make([f"config/{method}.py", *flags], seed, out))
+            found[-1].scoring = ["--probe"] * (seed == 1)
+
+    # Scarcity: less text calls for more decay. The tuned run of the first seed is one of these.
+    prepare.ensure(cfg.dataset)
+    whole = Dataset(cfg.dataset).meta["train_tokens"]
+    own = min(cfg.train_tokens or whole, whole)
+    for size in [own // 4, own, 4 * own] if 4 * own <= whole else [own // 16, own // 4, own]:
+        for method in "shuffle", "baseline":
+            guess = tuned[method].weight_decay * 2 ** round(math.log(own / size, 4))
+            for number, decay in enumerate([guess, guess * 2 if size <= own else guess / 2], 1):
+                if (size, number) != (own, 1):
+                    changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}"]
+                    add(f"{method}_size{size}_{number}", method, SEEDS[0], changes, trial=True)
+    return found
