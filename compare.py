@@ -41,20 +41,24 @@ def t_quantile(df: int) -> float:
     return math.sqrt(df) * math.tan(angles[mass.searchsorted(0.95 * mass[-1])])
 
 
-def over_seeds(row: list[Record], other: list[Record], split: str = "val") -> str:
-    """The row's bpb less the other's, paired by seed, with a 95% t interval."""
-    gaps = [a[f"{split}_bpb"] - b[f"{split}_bpb"] for a, b in pairs(row, other)]
-    if len(gaps) < 2:
-        return f"{gaps[0]:+.4f} (one seed)" if gaps else ""
-    mean, half = np.mean(gaps), t_quantile(len(gaps) - 1) * np.std(gaps, ddof=1) / math.sqrt(len(gaps))
-    return f"{mean:+.4f} [{mean - half:+.4f}, {mean + half:+.4f}]"
+def gaps(row: list[Record], other: list[Record], split: str = "val") -> list[float]:
+    """The row's bpb less the other's, seed by seed."""
+    return [a[f"{split}_bpb"] - b[f"{split}_bpb"] for a, b in pairs(row, other)]
+
+
+def over_seeds(values: list[float]) -> str:
+    """A 95% t interval for the mean."""
+    if len(values) < 2:
+        return "(one seed)"
+    mean, half = np.mean(values), t_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
+    return f"[{mean - half:+.4f}, {mean + half:+.4f}]"
 
 
 def bootstrap(row: list[Record], other: list[Record], split: str = "val") -> tuple[float, float]:
-    """A 95% interval for the same difference, from resampling stretches of the text. The seeds stay fixed."""
+    """A 95% interval for the mean gap, from resampling stretches of the text. The seeds stay fixed."""
     key = f"{split}_stretch_bits"
-    gaps = np.mean([np.subtract(a[key], b[key]) / a[f"{split}_bytes"] for a, b in pairs(row, other)], axis=0)
-    low, high = np.quantile(np.random.default_rng(0).choice(gaps, (RESAMPLES, len(gaps))).sum(axis=1), [0.025, 0.975])
+    parts = np.mean([np.subtract(a[key], b[key]) / a[f"{split}_bytes"] for a, b in pairs(row, other)], axis=0)
+    low, high = np.quantile(np.random.default_rng(0).choice(parts, (RESAMPLES, len(parts))).sum(axis=1), [0.025, 0.975])
     return low, high
 
 

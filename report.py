@@ -10,12 +10,14 @@ import bench
 import compare
 import figures
 import records
+import verdict
 from cli import HERE
 from records import Record, Rows
 
 DOCS = HERE / "docs"
 END = "<!-- end -->"
 SCALES = ("cpu", "full")
+SECTIONS = ("table", "figures", "study")
 ENSEMBLE_OF = "shuffle_5m"
 ROWS = {  # the post's val bpb
     "baseline": 1.6054,
@@ -49,7 +51,8 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
     twin = "baseline" + name[len(name.partition("+")[0]) :]
     against = twin if rows.get(twin) and twin != name else "baseline"
     other = [] if against == name else rows[against]
-    gap = compare.over_seeds(seeds, other)
+    gaps = compare.gaps(seeds, other)
+    gap = f"{np.mean(gaps):+.4f} {compare.over_seeds(gaps)}" if gaps else ""
     return row | {
         "seeds": str(len(seeds)),
         "parameters": f"{seeds[0]['parameters']:,}",
@@ -93,6 +96,7 @@ def blocks(out: Path) -> dict[str, str]:
         found[f"table {scale}"] = compare.table(lines, [*costs, *scores, "95% over text", "the post's val"])
         found[f"table {scale}"] += machines(rows)
         found[f"figures {scale}"] = "\n\n".join(f"![{name}](figures/{scale}-{name}.png)" for name in figures.plan(rows))
+        found |= verdict.Study(out, scale).blocks()
     for path in out.glob("records/bench-*.json"):
         found[path.stem] = bench.table(json.loads(path.read_bytes()))
     results = [json.loads(path.read_bytes()) for path in sorted(out.glob("records/run-*.json"))]
@@ -110,11 +114,12 @@ def fill(page: str, found: dict[str, str]) -> str:
 def write(out: Path) -> None:
     found, page = blocks(out), out / "results.md"
     if not page.exists():
-        markers = "\n## Scale: {0}\n\n<!-- table {0} --><!-- end -->\n\n<!-- figures {0} --><!-- end -->\n"
+        markers = "\n## Scale: {0}\n" + "".join(f"\n<!-- {name} {{0}} -->{END}\n" for name in SECTIONS)
         page.write_text("# Results\n" + "".join(markers.format(scale) for scale in SCALES))
     for path in [*DOCS.glob("*.md"), HERE / "README.md"] if out.resolve() == DOCS else [page]:
         path.write_text(fill(path.read_text("utf-8"), found), "utf-8")
     for scale in SCALES:
+        verdict.Study(out, scale).draw(out / "figures")
         if any((rows := load(out, scale)).values()):
             figures.draw(rows, out / "figures", scale)
             print(f"\nScale: {scale}\n\n{found[f'table {scale}']}\n")

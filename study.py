@@ -109,8 +109,8 @@ def plan(flags: list[str], out: Path) -> list[Job]:
     for size in [own // 4, own, 4 * own] if 4 * own <= whole else [own // 16, own // 4, own]:
         for method in "shuffle", "baseline":
             guess = tuned[method].weight_decay * 2 ** round(math.log(own / size, 4))
-            for number, decay in enumerate([guess, guess * 2 if size <= own else guess / 2], 1):
-                if (size, number) != (own, 1):
-                    changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}"]
-                    add(f"{method}_size{size}_{number}", method, SEEDS[0], changes, trial=True)
+            decays = {"1": guess, "2": guess * 2 if size < own else guess / 2} if size != own else {"own": guess * 2}
+            for tag, decay in decays.items():
+                changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}"]
+                add(f"{method}_size{size}_{tag}", method, SEEDS[0], changes, trial=True)
     return found

@@ -75,8 +75,9 @@ def test_differences_are_paired_by_seed():
     assert [compare.t_quantile(df) for df in (1, 2, 9)] == pytest.approx([12.706, 4.303, 2.262], abs=0.002)
     baseline = [record(3, 4.0), record(1, 2.0), record(2, 3.0)]
     other = [record(1, 1.9), record(2, 2.8), record(3, 3.7), record(4, 9.0)]
-    assert compare.over_seeds(other, baseline) == "-0.2000 [-0.4484, +0.0484]"
-    assert compare.over_seeds(other[:1], baseline) == "-0.1000 (one seed)"
+    assert compare.gaps(other, baseline) == pytest.approx([-0.1, -0.2, -0.3])
+    assert compare.over_seeds(compare.gaps(other, baseline)) == "[-0.4484, +0.0484]"
+    assert compare.over_seeds([0.1]) == "(one seed)"
     assert compare.mean_and_spread(baseline, "val_bpb") == "3.0000 ± 1.0000"
 
 

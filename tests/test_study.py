@@ -1,0 +1,110 @@
+import math
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import TINY
+
+import compare
+import records
+import report
+import reproduce
+import study
+import verdict
+from cli import InputError
+from study import Point
+
+START = Point(learning_rate=0.004, muon_lr=0.01, weight_decay=1.0, dropout=0.2)
+
+
+def searched(target, start=START, best_step=5):
+    """Search a bowl around a target, and return what was found and what was tried."""
+    tried = []
+
+    def trial(p):
+        tried.append(p)
+        decay = p.weight_decay * p.muon_lr / (target.weight_decay * target.muon_lr)
+        bpb = math.log(p.muon_lr / target.muon_lr) ** 2 + math.log(decay) ** 2 + (p.dropout - target.dropout) ** 2
+        return {"val_bpb": bpb, "best_step": best_step, "config": {"max_iters": 10}}
+
+    return study.search(start, trial), tried
+
+
+def test_a_search_that_starts_at_the_best_takes_seven_trials():
+    best, tried = searched(START)
+    assert best == START and len(set(tried)) == len(tried) == 7
+
+
+@pytest.mark.parametrize("best_step", [5, 10])
+@pytest.mark.parametrize("target", [Point(0.032, 0.08, 0.5, 0.4), Point(0.001, 0.0025, 1.0, 0.0)])
+def test_a_search_widens_until_it_passes_the_best(target, best_step):
+    best, tried = searched(target, best_step=best_step)
+    assert best == target and len(set(tried)) == len(tried) > 7
+    assert min(p.muon_lr for p in tried) < best.muon_lr < max(p.muon_lr for p in tried)
+    assert min(p.dropout for p in tried) >= 0
+
+
+def pretend(job, toy):
+    """Write the job's record without training. The stack likes a dropout of 0.3, the others 0.1."""
+    cfg = job.cfg
+    bpb = 2 + abs(cfg.dropout - (0.3 if cfg.program == "stack" else 0.1)) + 0.25 * (cfg.program == "shuffle")
+    bpb += cfg.seed / 100 + abs(math.log2(cfg.weight_decay / 2.5)) / 1000
+    record = {"config": asdict(cfg), "seed": cfg.seed, "fingerprint": toy.fingerprint, "stride": 8, "order": [0]}
+    record |= {"best_step": 6, "train_bpb": 1, "block_passes": 9, "parameters": 9, "seconds": 9}
+    record |= {"hardware": "none", "torch": "2"}
+    record["curve"] = [{"step": i, "train_bpb": 3 - i, "val_bpb": bpb + 2 - i} for i in (1, 2)]
+    for split in ["val"] if "--trial" in job.scoring else ["val", "test"]:
+        record |= {f"{split}_bpb": bpb, f"{split}_stretch_bits": [bpb] * 64, f"{split}_bytes": 64}
+    records.write(job.record, record)
+
+
+def test_the_study_tunes_on_a_seed_of_its_own_and_reports_fresh_ones(toy):
+    out = Path("out")
+    first = study.plan(TINY, out)
+    assert not any(job.ready for job in first if "_tuned" in job.name or "_size" in job.name or "_trial02" in job.name)
+    while todo := [job for job in study.plan(TINY, out) if job.ready and not job.finished()]:
+        for job in todo:
+            pretend(job, toy)
+    done = {job.record.stem: job for job in study.plan(TINY, out)}
+    assert all(job.finished() for job in done.values())
+    assert all((job.cfg.seed == 0) == ("_trial" in job.name) for job in done.values())
+    assert all(job.scoring == ["--trial"] for job in done.values() if job.cfg.seed == 0)
+    assert [done[f"{name}-seed3"].cfg.dropout for name in verdict.FINALS] == [0.3, 0.3, 0.1, 0.1]
+    assert done["baseline_long-seed1"].cfg.max_iters * 3 == 12 * 3.5  # shuffle's mean depth is 3.5 of 3 blocks
+
+    report.write(out)
+    page = (out / "results.md").read_text("utf-8")
+    assert "| `shuffle_tuned` − `baseline_tuned` | +0.2500 ± 0.0000 |" in page
+    assert "| random order, at depth | `shuffle` − `sorted` | +0.2500 ± 0.0000 |" in page
+    assert "| tuned | 1.000 | +0.2500 ± 0.0000 |" in page
+    assert page.count("| +0.2500 | [+0.2500, +0.2500] |") == 3  # one for each size
+    assert (out / "figures/cpu-scarcity.png").exists() and (out / "figures/cpu-memorization.png").exists()
+    with pytest.raises(InputError, match="other settings"):
+        study.plan([*TINY, "--n_embd=32"], out)
+
+
+def test_the_same_study_plans_at_full_scale(toy):
+    planned = {job.name: job.cfg for job in study.plan(["--dataset=toy", "--scale=full"], Path("out"))}
+    assert (planned["shuffle_trial01"].muon_lr, planned["shuffle_trial01"].n_embd) == (0.02, 320)
+    assert planned["baseline_long"].max_iters == 11_250
+    whole = toy.meta["train_tokens"]
+    assert {cfg.train_tokens for name, cfg in planned.items() if "_size" in name} == {whole // 16, whole // 4, whole}
+    with pytest.raises(InputError, match="its own rows"):
+        reproduce.main(["--study", "loop"])
+
+
+def test_the_bootstrap_is_paired_and_matches_the_normal_interval():
+    rng = np.random.default_rng(0)
+    text, gaps = rng.normal(9000, 500, 64), rng.normal(40, 30, 64)
+
+    def row(bits):
+        return [{"seed": 1, "fingerprint": "d", "stride": 8, "val_stretch_bits": bits, "val_bytes": 64 * 4000}]
+
+    mean, half = gaps.mean() / 4000, 1.96 * gaps.std() / 8 / 4000
+    assert compare.bootstrap(row(text + gaps), row(text)) == pytest.approx((mean - half, mean + half), abs=half / 20)
+
+
+def test_val_is_read_off_at_a_given_train_bpb():
+    record = {"curve": [{"train_bpb": t, "val_bpb": v} for t, v in [(3, 3.2), (2, 2.6), (1, 2.8)]]}
+    assert [verdict.val_at(record, level) for level in (3, 2.5, 1.25)] == pytest.approx([3.2, 2.9, 2.75])
