@@ -4,10 +4,14 @@ python evaluate.py RUN                       # val, with the run's own order
 python evaluate.py RUN --split test --json
 python evaluate.py RUN --order 0,1,1,5       # any order
 python evaluate.py RUN --programs 16         # mean probability over 16 random orders
+python evaluate.py RUN1 RUN2                 # mean probability over several runs
+python evaluate.py RUN --adapt               # learn from the text as it is scored
 python evaluate.py RUN --input letter.txt    # any text
 """
 
 import argparse
+import functools
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -18,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import adapt
 import checkpoint
 import cli
 import dataset
@@ -69,6 +74,20 @@ def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int)
     return bits
 
 
+def adaptive_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int, starts: list[int]) -> np.ndarray:
+    """The same, from a model that learns as it goes, and begins afresh at each of `starts`."""
+    bits = np.zeros(len(tokens), np.float32)
+    for start, end in itertools.pairwise([*starts, len(tokens)]):
+        done = max(start, 1)
+        work = tokens[done - 1 : end]  # one token of the last work, so that this one's first is scored too
+        for probs, targets in adapt.predictions(
+            model, work, order, windows(len(work), model.config.block_size, stride)
+        ):
+            bits[done : done + len(targets)] = -probs.gather(1, targets[:, None])[:, 0].log2().cpu().numpy()
+            done += len(targets)
+    return bits
+
+
 def mix(members: Sequence[np.ndarray]) -> np.ndarray:
     """Each token's bits under the mean of the members' probabilities."""
     return math.log2(len(members)) - np.logaddexp2.reduce(-np.stack(members), axis=0)
@@ -91,9 +110,17 @@ def per_work(bits: np.ndarray, works: list[dict[str, Any]]) -> dict[str, float]:
     return {w["title"]: float(part.sum(dtype=np.float64) / w["bytes"]) for w, part in zip(works, parts, strict=True)}
 
 
+def chosen_orders(run: checkpoint.Run, args: argparse.Namespace) -> list[Order]:
+    if args.programs is None:
+        return [run.order if args.order is None else programs.parse(args.order, run.cfg.n_layer)]
+    if args.programs < 1 or args.seed < 0:
+        raise InputError("--programs must be at least 1, and --seed at least 0")
+    return programs.ensemble(run.cfg, args.programs, args.seed)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or a checkpoint")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a checkpoint")
     text, how = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=["val", "test"], help="a split of the run's dataset (default: val)")
     text.add_argument("--input", type=Path, metavar="FILE", help="score this text instead")
@@ -101,22 +128,24 @@ def main(argv: list[str] | None = None) -> None:
     how.add_argument("--order", help="block indices, such as 0,1,1,5 (default: the run's own)")
     how.add_argument("--programs", type=int, metavar="N", help="an ensemble of N orders from the run's sampler")
     parser.add_argument("--seed", type=int, default=0, help="seeds those orders")
-    parser.add_argument("--stride", type=int, help="default: block_size / 8 at full scale, / 2 at CPU scale")
+    parser.add_argument("--adapt", action="store_true", help="learn from text already scored, afresh for each work")
+    parser.add_argument("--stride", type=int, help="default: block_size / 8, or / 2 at CPU scale; --adapt caps at 64")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
 
     hardware.keep_freed_memory()
-    run = checkpoint.load_run(args.run, hardware.pick_device(args.device))
-    stride = report_stride(run.cfg) if args.stride is None else args.stride
-    if not 1 <= stride <= run.cfg.block_size:
-        raise InputError(f"--stride must be from 1 to the context, block_size={run.cfg.block_size}, not {stride}")
-    if args.programs is None:
-        orders = [run.order if args.order is None else programs.parse(args.order, run.cfg.n_layer)]
-    elif args.programs >= 1 and args.seed >= 0:
-        orders = programs.ensemble(run.cfg, args.programs, args.seed)
-    else:
-        raise InputError("--programs must be at least 1, and --seed at least 0")
+    runs = [checkpoint.load_run(path, hardware.pick_device(args.device)) for path in args.runs]
+    run, context = runs[0], min(other.cfg.block_size for other in runs)
+    for path, other in zip(args.runs, runs, strict=True):
+        if other.tokenizer.spec != run.tokenizer.spec or not (args.input or other.fingerprint == run.fingerprint):
+            raise InputError(f"{path} and {args.runs[0]} were trained on different datasets; score them one at a time")
+    usual = min([report_stride(other.cfg) for other in runs] + [adapt.STRIDE] * args.adapt)
+    stride = usual if args.stride is None else args.stride
+    if not 1 <= stride <= context:
+        raise InputError(f"--stride must be from 1 to the context, block_size={context}, not {stride}")
+    members = [(other.model, order) for other in runs for order in chosen_orders(other, args)]
+    orders = [order for _, order in members]
 
     if args.input:
         source, split = str(args.input), "input"
@@ -129,14 +158,17 @@ def main(argv: list[str] | None = None) -> None:
         data = checkpoint.open_dataset(source, run.fingerprint)
         tokens, works = data.tokens(split), data.meta[f"{split}_works"]
 
-    bits = mix([token_bits(run.model, tokens, order, stride) for order in orders])
-    score, kind = bpb(bits, tokens, run.tokenizer), "static" if len(orders) == 1 else "ensemble"
+    scorer = functools.partial(adaptive_bits, starts=[work["start"] for work in works]) if args.adapt else token_bits
+    bits = mix([scorer(model, tokens, order, stride) for model, order in members])
+    score = bpb(bits, tokens, run.tokenizer)
+    kind = "adaptive" if args.adapt else "static" if len(members) == 1 else "ensemble"
     if args.json:
         result = {"bpb": score, "kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders}
         sizes = {"tokens": len(tokens), "bytes": sum(work["bytes"] for work in works)}
         print(json.dumps(result | sizes | {"works": per_work(bits, works)}))
         return
-    used = f"order {programs.show(orders[0])}" if kind == "static" else f"{len(orders)} {run.cfg.program} orders"
+    used = f"order {programs.show(orders[0])}" if len(orders) == 1 else f"{len(orders)} {run.cfg.program} orders"
+    used = used if len(runs) == 1 else f"{len(orders)} orders of {len(runs)} runs"
     print(f"{source} {split}: {score:.4f} bpb ({kind}, stride {stride}, {used})")
     if len(works) > 1:
         for title, value in per_work(bits, works).items():

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import load, random_model, toy_text
+from conftest import fit, load, random_model, toy_text
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -82,6 +82,28 @@ def test_any_text_is_scored_by_a_checkpoint_alone(run, toy, scored):
     assert scored("run/best.pt", "--input", "val.txt")["bpb"] == expected
     with pytest.raises(InputError, match="has changed"):
         scored("run")
+
+
+def test_several_runs_make_an_ensemble_if_they_share_a_dataset(run, toy, scored):
+    fit("other", "--seed=2", "--block_size=8", "--n_layer=2")
+    tokens, runs = toy.tokens("val"), [checkpoint.load_run(name) for name in ("run", "other")]
+    probs = np.mean([2 ** -evaluate.token_bits(r.model, tokens, r.order, 4) for r in runs], axis=0)
+    both = scored("run", "other")
+    assert (both["kind"], both["stride"], both["orders"]) == ("ensemble", 4, [r.order for r in runs])
+    assert both["bpb"] == pytest.approx(-np.log2(probs).sum() / toy.meta["val_bytes"], rel=1e-5)
+    prepare.main(["--input", "toy.txt", "--dataset", "bytes", "--vocab_size", "256"])
+    fit("third", "--dataset=bytes")
+    with pytest.raises(InputError, match="different datasets"):
+        scored("run", "third", "--input", "toy.txt")
+
+
+@pytest.mark.parametrize("flag", ["--program=shuffle", "--spectral=True", "--shared_mlp=True"])
+def test_adapting_helps_on_a_new_text_and_leaves_the_checkpoint_alone(toy, scored, flag):
+    stored = (path := fit("run", flag) / "best.pt").read_bytes()
+    Path("new.txt").write_text("QUINCE. Is all our company here?\n" * 20)
+    static, adaptive = scored("run", "--input", "new.txt"), scored("run", "--input", "new.txt", "--adapt")
+    assert adaptive["kind"] == "adaptive" and adaptive["bpb"] < 0.8 * static["bpb"]
+    assert path.read_bytes() == stored
 
 
 def test_each_work_gets_the_bits_of_its_own_tokens():

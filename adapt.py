@@ -1,0 +1,59 @@
+"""Adaptive prediction, for evaluate.py --adapt: a model learns from the held-out text that it has already scored.
+
+It does so in two ways. A neural cache recalls which tokens followed similar hidden states, and dynamic
+evaluation takes a gradient step on each stretch of text once that has been predicted.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import GPT
+from programs import Order
+
+CACHE_TOKENS = 65_536  # more than any play; beyond it, the oldest are forgotten
+CACHE_SHARPNESS = 25.0  # multiplies the cosine between hidden states
+CACHE_WEIGHT = 0.12
+LEARNING_RATE = 1e-4
+STRIDE = 64  # tokens between gradient steps, by default
+
+
+class Cache:
+    def __init__(self, model: GPT) -> None:
+        self.keys = model.wte.weight.new_zeros(0, model.config.n_embd)
+        self.next_tokens = torch.zeros(0, dtype=torch.long, device=self.keys.device)
+
+    def mix(self, probs: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Blend the cache's votes into probs (N, vocab_size), and remember these N tokens."""
+        queries, old = F.normalize(hidden, dim=-1), len(self.keys)
+        keys, next_tokens = torch.cat([self.keys, queries]), torch.cat([self.next_tokens, targets])
+        weights = (queries @ keys.T).mul_(CACHE_SHARPNESS).exp_()
+        weights[:, old:].tril_(-1)  # a position sees neither its own target nor a later one
+        votes = torch.zeros_like(probs).index_add_(1, next_tokens, weights)
+        total = votes.sum(dim=-1, keepdim=True)
+        self.keys, self.next_tokens = keys[-CACHE_TOKENS:], next_tokens[-CACHE_TOKENS:]
+        return torch.where(total > 0, probs.lerp(votes / total, CACHE_WEIGHT), probs)
+
+
+def predictions(
+    model: GPT, tokens: np.ndarray, order: Order | None, spans: Iterable[tuple[int, int, int]]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each of evaluate.windows' spans, the distributions and the tokens that they predict. Only a copy learns."""
+    model = copy.deepcopy(model).eval().requires_grad_(True)
+    cache = Cache(model)
+    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, betas=(0.0, 0.99), fused=True)  # RMSprop, debiased
+    for start, first, end in spans:
+        window = torch.from_numpy(tokens[start:end].astype(np.int64)).to(model.wte.weight.device)
+        targets = window[first - start :]
+        x = model.trunk(model.wte(window[None, :-1]), order)[0, -len(targets) :]
+        logits, _ = model.head(x)
+        with torch.no_grad():
+            probs = cache.mix(logits.softmax(dim=-1), model.norm(x), targets)
+        yield probs, targets
+        optimizer.zero_grad()
+        F.cross_entropy(logits, targets).backward()
+        optimizer.step()

@@ -1,0 +1,82 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from conftest import random_model
+
+import adapt
+import evaluate
+from model import GPT
+
+ORDER = [2, 0, 2]
+
+
+@pytest.fixture(autouse=True)
+def eager_learner(monkeypatch):
+    """A rate at which any leak would show, and a cache small enough to overflow."""
+    monkeypatch.setattr(adapt, "LEARNING_RATE", 0.01)
+    monkeypatch.setattr(adapt, "CACHE_TOKENS", 20)
+
+
+def text(n, seed=0):
+    return np.random.default_rng(seed).integers(37, size=n)
+
+
+def distributions(model, tokens, stride=5):
+    """Row i predicts token i + 1."""
+    spans = evaluate.windows(len(tokens), 12, stride)
+    return torch.cat([probs for probs, _ in adapt.predictions(model, tokens, ORDER, spans)])
+
+
+@pytest.mark.parametrize("stride", [1, 5, 12])
+def test_a_token_changes_neither_its_own_prediction_nor_an_earlier_one(stride):
+    model, tokens = random_model(), text(45)
+    before = distributions(model, tokens, stride)
+    torch.testing.assert_close(before.sum(dim=1), torch.ones(44))
+    assert before.min() > 0
+    for i in 1, 2, 12, 13, 15, 17, 38, 43:
+        changed = tokens.copy()
+        changed[i] = (tokens[i] + 1) % 37
+        after = distributions(model, changed, stride)
+        assert torch.equal(after[:i], before[:i]) and not torch.equal(after[i], before[i])
+
+
+def test_a_stretch_is_scored_before_it_is_learnt_from(monkeypatch):
+    monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
+    model, tokens = random_model(), np.tile(text(12), 8)
+    static, adaptive = (
+        evaluate.token_bits(model, tokens, ORDER, 12),
+        evaluate.adaptive_bits(model, tokens, ORDER, 12, [0]),
+    )
+    np.testing.assert_allclose(adaptive[:13], static[:13], atol=1e-4)
+    assert adaptive[-12:].sum() < 0.5 * static[-12:].sum()
+
+
+def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest():
+    cache = adapt.Cache(random_model())
+    hidden, targets, probs = torch.randn(40, 16), torch.randint(37, (40,)), torch.rand(40, 37).softmax(1)
+    mixed = torch.cat(
+        [cache.mix(*parts) for parts in zip(*(t.split(8) for t in (probs, hidden, targets)), strict=True)]
+    )
+    assert len(cache.keys) == 20 and torch.equal(mixed[0], probs[0])
+    for i in range(1, 40):
+        votes = torch.zeros(37, dtype=torch.float64)
+        for j in range(max(0, i // 8 * 8 - 20), i):
+            votes[targets[j]] += math.exp(25 * torch.cosine_similarity(hidden[i], hidden[j], dim=0))
+        torch.testing.assert_close(mixed[i], 0.88 * probs[i] + 0.12 * (votes / votes.sum()).float())
+
+
+def test_random_tokens_score_no_better_than_their_entropy():
+    model = GPT(random_model().config)  # nearly uniform, so that any leak takes it below
+    bits = evaluate.adaptive_bits(model, text(1500), ORDER, 12, [0])[1:]
+    assert math.log2(37) < bits.mean() < math.log2(37) + 0.5
+
+
+def test_each_work_starts_afresh_and_the_model_is_untouched():
+    model, first, second = random_model(), text(30), text(40, seed=1)
+    weights = {name: value.clone() for name, value in model.state_dict().items()}
+    both = evaluate.adaptive_bits(model, np.concatenate([first, second]), ORDER, 5, [0, 30])
+    alone = evaluate.adaptive_bits(model, np.concatenate([first[-1:], second]), ORDER, 5, [0])
+    assert both[0] == 0 and both[1:].all() and np.array_equal(both[30:], alone[1:])
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
