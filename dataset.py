@@ -108,6 +108,12 @@ class Dataset:
         return np.memmap(self.files[split], np.uint16, mode="r")
 
 
+def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, length) of int64, each row from a uniformly drawn place."""
+    starts = rng.integers(len(tokens) - length + 1, size=count)
+    return tokens[starts[:, None] + np.arange(length)].astype(np.int64)
+
+
 def spread(tokens: np.ndarray, count: int) -> np.ndarray:
     """A fixed slice of `count` tokens (0 is all): equal stretches, evenly spaced over the text."""
     if not 0 < count < len(tokens):

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import cli
 import hardware
+from dataset import random_windows
 from model import GPT, Block
 from settings import Config
 
@@ -219,8 +220,8 @@ def main(argv: list[str] | None = None) -> None:
     run = checkpoint.load_run(args.run, device)
     prepare.ensure(run.cfg.dataset)
     tokens, T = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint).tokens("train"), run.cfg.block_size
-    starts = np.random.default_rng(0).integers(len(tokens) - T, size=max(1, 4096 // T))
-    idx = torch.from_numpy(tokens[starts[:, None] + np.arange(T)].astype(np.int64)).to(device)
+    rows = random_windows(tokens, T + 1, max(1, 4096 // T), np.random.default_rng(0))
+    idx = torch.from_numpy(rows[:, :-1]).to(device)
     folder = args.run if args.run.is_dir() else args.run.parent
     torch.manual_seed(0)
     draw_switches(run.model, idx, run.order, folder / "switches.png")

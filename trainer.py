@@ -16,7 +16,7 @@ import checkpoint
 import hardware
 import programs
 import spectral
-from dataset import Dataset, spread
+from dataset import Dataset, random_windows, spread
 from model import GPT
 from muon import Muon
 from programs import Order
@@ -105,9 +105,8 @@ class Trainer:
 
     def batch(self) -> Tensor:
         """This step's windows, (batch_size, block_size + 1). Every rank draws the same ones."""
-        tokens, T = self.train_tokens(), self.cfg.block_size
-        starts = stream(self.cfg, BATCHES, self.steps).integers(len(tokens) - T, size=self.cfg.batch_size)
-        rows = torch.from_numpy(tokens[starts[:, None] + np.arange(T + 1)].astype(np.int64))
+        cfg, rng = self.cfg, stream(self.cfg, BATCHES, self.steps)
+        rows = torch.from_numpy(random_windows(self.train_tokens(), cfg.block_size + 1, cfg.batch_size, rng))
         if self.device.type == "cuda":
             return rows.pin_memory().to(self.device, non_blocking=True)
         return rows.to(self.device)
