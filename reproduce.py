@@ -36,7 +36,7 @@ from jobs import Job
 from settings import Config
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
-SHARE_OF_PEAK = {"cpu": 0.25, "mps": 0.15, "cuda": 0.15}  # a rough guess, for the plan's times alone
+SHARE_OF_PEAK = {"cpu": 0.3, "mps": 0.15, "cuda": 0.15}  # a rough guess, for the plan's times alone
 
 
 def flops(job: Job) -> float:
