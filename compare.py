@@ -1,10 +1,11 @@
 """How rows differ and how sure that is, as the cells of a Markdown table."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
-from records import Record
+from records import Record, Rows
 
 RESAMPLES = 10_000
 
@@ -13,6 +14,14 @@ def table(lines: list[dict[str, str]], columns: list[str] | None = None) -> str:
     columns = columns or list(dict.fromkeys(column for line in lines for column in line))
     body = [[line.get(column, "") for column in columns] for line in lines]
     return "\n".join("| " + " | ".join(cells) + " |" for cells in [columns, ["---"] * len(columns), *body])
+
+
+def machines(rows: Rows) -> str:
+    names = defaultdict(list)
+    for name, seeds in rows.items():
+        for machine in sorted({f"{r['hardware']}, torch {r['torch']}" for r in seeds}):
+            names[machine].append(f"`{name}`")
+    return "".join(f"\n\nRun on {machine}: {', '.join(some)}." for machine, some in names.items())
 
 
 def minutes(record: Record) -> float:

@@ -1,7 +1,6 @@
 """Tables from the records in OUT/records/SCALE/, written between the markers in OUT/results.md."""
 
 import json
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -76,14 +75,6 @@ def whole_run(result: Record) -> dict[str, str]:
     }
 
 
-def machines(rows: Rows) -> str:
-    names = defaultdict(list)
-    for name, seeds in rows.items():
-        for machine in sorted({f"{r['hardware']}, torch {r['torch']}" for r in seeds}):
-            names[machine].append(f"`{name}`")
-    return "".join(f"\n\nRun on {machine}: {', '.join(some)}." for machine, some in names.items())
-
-
 def blocks(out: Path) -> dict[str, str]:
     """The text that belongs between each pair of markers."""
     scores = ["val bpb", "test bpb", "val − baseline [95%]"]
@@ -94,7 +85,7 @@ def blocks(out: Path) -> dict[str, str]:
         lines = [cells(name, rows) for name in rows]
         found[f"headline {scale}"] = compare.table(lines, ["row", "seeds", *scores, "the post's val"])
         found[f"table {scale}"] = compare.table(lines, [*costs, *scores, "95% over text", "the post's val"])
-        found[f"table {scale}"] += machines(rows)
+        found[f"table {scale}"] += compare.machines(rows)
         found[f"figures {scale}"] = "\n\n".join(f"![{name}](figures/{scale}-{name}.png)" for name in figures.plan(rows))
         found |= verdict.Study(out, scale).blocks()
     for path in out.glob("records/bench-*.json"):

@@ -16,10 +16,11 @@ from cli import InputError
 from dataset import Dataset
 from jobs import Job
 from records import Record
+from settings import Config
 
 METHODS = ("shuffle", "loop", "baseline")  # the slowest first
 OTHER_SAMPLERS = ("loop_in_place", "sorted", "permute", "layerdrop")
-TUNING_SEED, SEEDS = 0, (1, 2, 3)
+TUNING_SEED, SEEDS, SAMPLER_SEEDS = 0, (1, 2, 3), (1, 2)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Point:
     muon_lr: float
     weight_decay: float
     dropout: float
+
+    @staticmethod
+    def of(cfg: Config) -> "Point":
+        return Point(cfg.learning_rate, cfg.muon_lr, cfg.weight_decay, cfg.dropout)
 
     def step(self, axis: str, sign: int) -> "Point":
         """A neighbour. Decay acts through rate * decay, so a step in the rates holds that product fixed."""
@@ -71,6 +76,12 @@ def plan(flags: list[str], out: Path) -> list[Job]:
         found.append(job)
         return job
 
+    def table_row(method: str, seed: int) -> Job:
+        """A run that the post's table has too, so that it is made only once."""
+        job = jobs.make([f"config/{method}.py", *flags], seed, out)
+        job.scoring = ["--probe"] * (seed == 1)
+        return job
+
     def tune(method: str) -> Point:
         numbers = itertools.count(1)
 
@@ -81,26 +92,26 @@ def plan(flags: list[str], out: Path) -> list[Job]:
             searching.add(method)
             return {"val_bpb": math.inf, "best_step": 0, "config": vars(job.cfg)}
 
-        cfg = shared[method].cfg
-        return search(Point(cfg.learning_rate, cfg.muon_lr, cfg.weight_decay, cfg.dropout), trial)
+        return search(shared[method], trial)
 
     # A fair contest: each method is tuned alike, and then the stack also gets shuffling's block passes.
-    shared = {method: jobs.make([f"config/{method}.py", *flags], SEEDS[0], out) for method in METHODS}
+    shared = {method: Point.of(table_row(method, SEEDS[0]).cfg) for method in METHODS}
     tuned = {method: tune(method) for method in METHODS}
-    cfg = shared["shuffle"].cfg
+    cfg = table_row("shuffle", SEEDS[0]).cfg
     steps = round(cfg.max_iters * (cfg.min_depth + cfg.max_depth) / 2 / cfg.n_layer)
     for seed in SEEDS:
         for method in METHODS:
-            add(f"{method}_tuned", method, seed, tuned[method].flags())
+            if tuned[method] != shared[method] or method in searching:
+                add(f"{method}_tuned", method, seed, tuned[method].flags())
+            elif seed not in SAMPLER_SEEDS:  # the shared recipe won, and its other seeds are planned below
+                found.append(table_row(method, seed))
         add("baseline_long", "baseline", seed, [*tuned["baseline"].flags(), f"--max_iters={steps}"])
 
     # What does the work: only the sampler changes, under the shared recipe.
-    for seed in SEEDS[:2]:
+    for seed in SAMPLER_SEEDS:
         for program in OTHER_SAMPLERS:
             add(program, "baseline", seed, [f"--program={program}"]).ready = True
-        for method in METHODS:  # these are rows of the post's table too
-            found.append(jobs.make([f"config/{method}.py", *flags], seed, out))
-            found[-1].scoring = ["--probe"] * (seed == 1)
+        found += [table_row(method, seed) for method in METHODS]
 
     # Scarcity: less text calls for more decay. The tuned run of the first seed is one of these.
     prepare.ensure(cfg.dataset)

@@ -69,7 +69,6 @@ class Study:
         self.scale = scale
         self.rows = records.load(out / "records" / scale / "study")
         self.trials = {name: seeds[0] for name, seeds in self.rows.items() if "_trial" in name}
-        self.finals = {name: self.rows.get(name, []) for name in FINALS}
 
         # Runs of the recipe that the searches start from, whether the study made them or the post's table did.
         shared = [records.recipe(r, "program") for name, r in self.trials.items() if name.endswith("_trial01")]
@@ -80,6 +79,12 @@ class Study:
                 if "test_bpb" in r and records.recipe(r, "program") in shared and r["config"]["program"] in SAMPLERS:
                     self.samplers[r["config"]["program"]].append(r)
 
+        # Where no trial beats the first, the tuned row is that of the shared recipe.
+        self.finals = {name: self.rows.get(name, []) for name in FINALS}
+        for method in "baseline", "loop", "shuffle":
+            if (first := self.trials.get(f"{method}_trial01")) and first is self.best_trial(method):
+                self.finals[f"{method}_tuned"] = self.samplers[first["config"]["program"]]
+
         # size -> method -> a run for each weight decay. A tuned run is the first at the recipe's own size.
         self.sizes: dict[int, Rows] = defaultdict(lambda: {"baseline": [], "shuffle": []})
         for name, (record, *_) in self.rows.items():
@@ -87,6 +92,9 @@ class Study:
             if sized:
                 first = self.finals[f"{method}_tuned"][:1] if name.endswith("_own") else []
                 self.sizes[record["config"]["train_tokens"]][method] += [*first, record]
+
+    def best_trial(self, method: str) -> Record:
+        return min((r for name, r in self.trials.items() if name.startswith(method)), key=lambda r: r["val_bpb"])
 
     def best_by_size(self) -> dict[int, tuple[list[Record], list[Record]]]:
         """Shuffle's better run and the stack's, as rows of one seed, at each size that has all four runs."""
@@ -104,18 +112,17 @@ class Study:
         lines = []
         for name, record in self.trials.items():
             method, _, number = name.partition("_trial")
-            best = min(r["val_bpb"] for other, r in self.trials.items() if other.startswith(method))
-            val = ("**{:.4f}**" if record["val_bpb"] == best else "{:.4f}").format(record["val_bpb"])
+            val = ("**{:.4f}**" if record is self.best_trial(method) else "{:.4f}").format(record["val_bpb"])
             result = {"best step": str(record["best_step"]), "train bpb": f"{record['train_bpb']:.4f}", "val bpb": val}
             lines.append({"trial": f"`{method}` {int(number)}"} | tuning(record) | result)
         return lines
 
     def memorization_lines(self) -> list[dict[str, str]]:
+        shared = self.samplers["stack"], self.samplers["shuffle"]
+        tuned = self.finals["baseline_tuned"], self.finals["shuffle_tuned"]
+        recipes = {"shared and tuned": shared} if tuned == shared else {"shared": shared, "tuned": tuned}
         lines = []
-        for recipe, stack, shuffle in [
-            ("shared", self.samplers["stack"], self.samplers["shuffle"]),
-            ("tuned", self.finals["baseline_tuned"], self.finals["shuffle_tuned"]),
-        ]:
+        for recipe, (stack, shuffle) in recipes.items():
             if both := compare.pairs(shuffle, stack):
                 trains = [train_and_val(record)[0] for pair in both for record in pair]
                 high, low = min(train[0] for train in trains), max(min(train) for train in trains)
@@ -157,6 +164,11 @@ class Study:
             "scarcity": self.scarcity_lines(),
         }
         found = {name: compare.table(lines) if lines else "Not run." for name, lines in tables.items()}
+        found["finals"] += compare.machines(finals)
+        found["samplers"] += compare.machines(samplers)
+        found["scarcity"] += compare.machines(
+            {f"{method} at {size:,}": runs for size in self.best_by_size() for method, runs in self.sizes[size].items()}
+        )
         for name in "memorization", "scarcity":
             found[name] += f"\n\n![{name}](figures/{self.scale}-{name}.png)" * bool(tables[name])
         whole = "\n\n".join(f"### {name.capitalize()}\n\n{text}" for name, text in found.items())

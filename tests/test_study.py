@@ -45,11 +45,11 @@ def test_a_search_widens_until_it_passes_the_best(target, best_step):
     assert min(p.dropout for p in tried) >= 0
 
 
-def pretend(job, toy):
-    """Write the job's record without training. The stack likes a dropout of 0.3, the others 0.1."""
+def pretend(job, toy, stack_dropout):
+    """Write the job's record without training. The stack likes the given dropout, the others 0.1."""
     cfg = job.cfg
-    bpb = 2 + abs(cfg.dropout - (0.3 if cfg.program == "stack" else 0.1)) + 0.25 * (cfg.program == "shuffle")
-    bpb += cfg.seed / 100 + abs(math.log2(cfg.weight_decay / 2.5)) / 1000
+    bpb = 2 + abs(cfg.dropout - (stack_dropout if cfg.program == "stack" else 0.1))
+    bpb += 0.25 * (cfg.program == "shuffle") + cfg.seed / 100 + abs(math.log2(cfg.weight_decay / 2.5)) / 1000
     record = {"config": asdict(cfg), "seed": cfg.seed, "fingerprint": toy.fingerprint, "stride": 8, "order": [0]}
     record |= {"best_step": 6, "train_bpb": 1, "block_passes": 9, "parameters": 9, "seconds": 9}
     record |= {"hardware": "none", "torch": "2"}
@@ -59,14 +59,18 @@ def pretend(job, toy):
     records.write(job.record, record)
 
 
+def pretend_study(toy, out, stack_dropout):
+    while todo := [job for job in study.plan(TINY, out) if job.ready and not job.finished()]:
+        for job in todo:
+            pretend(job, toy, stack_dropout)
+    return study.plan(TINY, out)
+
+
 def test_the_study_tunes_on_a_seed_of_its_own_and_reports_fresh_ones(toy):
     out = Path("out")
     first = study.plan(TINY, out)
     assert not any(job.ready for job in first if "_tuned" in job.name or "_size" in job.name or "_trial02" in job.name)
-    while todo := [job for job in study.plan(TINY, out) if job.ready and not job.finished()]:
-        for job in todo:
-            pretend(job, toy)
-    done = {job.record.stem: job for job in study.plan(TINY, out)}
+    done = {job.record.stem: job for job in pretend_study(toy, out, stack_dropout=0.3)}
     assert all(job.finished() for job in done.values())
     assert all((job.cfg.seed == 0) == ("_trial" in job.name) for job in done.values())
     assert all(job.scoring == ["--trial"] for job in done.values() if job.cfg.seed == 0)
@@ -82,6 +86,18 @@ def test_the_study_tunes_on_a_seed_of_its_own_and_reports_fresh_ones(toy):
     assert (out / "figures/cpu-scarcity.png").exists() and (out / "figures/cpu-memorization.png").exists()
     with pytest.raises(InputError, match="other settings"):
         study.plan([*TINY, "--n_embd=32"], out)
+
+
+def test_where_the_shared_recipe_wins_its_runs_are_made_once(toy):
+    planned = pretend_study(toy, Path("out"), stack_dropout=0.2)
+    assert sorted(job.cfg.seed for job in planned if job.name.startswith("baseline+")) == [1, 2, 3]
+    assert {job.name for job in planned if "_tuned" in job.name} == {"loop_tuned", "shuffle_tuned"}
+    found = verdict.Study(Path("out"), "cpu")
+    assert [(r["seed"], r["config"]["dropout"]) for r in found.finals["baseline_tuned"]] == [
+        (s, 0.2) for s in (1, 2, 3)
+    ]
+    assert [r["config"]["dropout"] for r in found.finals["shuffle_tuned"]] == [0.1] * 3
+    assert len(found.best_by_size()) == 3
 
 
 def test_the_same_study_plans_at_full_scale(toy):
