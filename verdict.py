@@ -82,8 +82,8 @@ class Study:
         # Where no trial beats the first, the tuned row is that of the shared recipe.
         self.finals = {name: self.rows.get(name, []) for name in FINALS}
         for method in "baseline", "loop", "shuffle":
-            if (first := self.trials.get(f"{method}_trial01")) and first is self.best_trial(method):
-                self.finals[f"{method}_tuned"] = self.samplers[first["config"]["program"]]
+            if (start := self.trials.get(f"{method}_trial01")) and start is self.best_trial(method):
+                self.finals[f"{method}_tuned"] = self.samplers[start["config"]["program"]]
 
         # size -> method -> a run for each weight decay. A tuned run is the first at the recipe's own size.
         self.sizes: dict[int, Rows] = defaultdict(lambda: {"baseline": [], "shuffle": []})
