@@ -7,12 +7,14 @@ import pytest
 from conftest import TINY
 
 import compare
+import jobs
 import records
 import report
 import reproduce
 import study
 import verdict
 from cli import InputError
+from settings import experiment
 from study import Point
 
 START = Point(learning_rate=0.004, muon_lr=0.01, weight_decay=1.0, dropout=0.2)
@@ -98,6 +100,13 @@ def test_where_the_shared_recipe_wins_its_runs_are_made_once(toy):
     ]
     assert [r["config"]["dropout"] for r in found.finals["shuffle_tuned"]] == [0.1] * 3
     assert len(found.best_by_size()) == 3
+
+
+@pytest.mark.parametrize("name", verdict.FINALS)
+def test_the_tuned_configs_are_what_the_study_ran(name):
+    job = jobs.make([f"config/{name}.py", "--scale=cpu"], 1, Path("out"))
+    ran = verdict.Study(report.DOCS, "cpu").finals[name][0]
+    assert experiment(asdict(job.cfg)) == experiment(ran["config"])
 
 
 def test_the_same_study_plans_at_full_scale(toy):
