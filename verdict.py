@@ -170,7 +170,7 @@ class Study:
             {f"{method} at {size:,}": runs for size in self.best_by_size() for method, runs in self.sizes[size].items()}
         )
         for name in "memorization", "scarcity":
-            found[name] += f"\n\n![{name}](figures/{self.scale}-{name}.png)" * bool(tables[name])
+            found[name] += f"\n\n![{name}](figures/{self.scale}-{name}.png)" * (len(tables[name]) > 1)
         whole = "\n\n".join(f"### {name.capitalize()}\n\n{text}" for name, text in found.items())
         found["study"] = whole if self.rows else "The study has not been run at this scale."
         return {f"{name} {self.scale}": text for name, text in found.items()}
@@ -207,7 +207,7 @@ class Study:
             ("memorization", self.memorization_lines(), self.draw_memorization),
             ("scarcity", self.scarcity_lines(), self.draw_scarcity),
         ]:
-            if lines:
+            if len(lines) > 1:
                 painter(figure := Figure(figsize=(9, 4.2), layout="constrained"))
                 folder.mkdir(exist_ok=True)
                 figure.savefig(folder / f"{self.scale}-{name}.png", dpi=100)
