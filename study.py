@@ -20,7 +20,7 @@ from settings import Config
 
 METHODS = ("shuffle", "loop", "baseline")  # the slowest first
 OTHER_SAMPLERS = ("loop_in_place", "sorted", "permute", "layerdrop")
-TUNING_SEED, SEEDS, SAMPLER_SEEDS = 0, (1, 2, 3), (1, 2)
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,12 @@ def plan(flags: list[str], out: Path) -> list[Job]:
         for method in METHODS:
             if tuned[method] != shared[method] or method in searching:
                 add(f"{method}_tuned", method, seed, tuned[method].flags())
-            elif seed not in SAMPLER_SEEDS:  # the shared recipe won, and its other seeds are planned below
+            else:  # the shared recipe won
                 found.append(table_row(method, seed))
         add("baseline_long", "baseline", seed, [*tuned["baseline"].flags(), f"--max_iters={steps}"])
 
     # What does the work: only the sampler changes, under the shared recipe.
-    for seed in SAMPLER_SEEDS:
+    for seed in SEEDS[:2]:
         for program in OTHER_SAMPLERS:
             add(program, "baseline", seed, [f"--program={program}"]).ready = True
         found += [table_row(method, seed) for method in METHODS]
@@ -124,4 +124,4 @@ def plan(flags: list[str], out: Path) -> list[Job]:
             for tag, decay in decays.items():
                 changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}"]
                 add(f"{method}_size{size}_{tag}", method, SEEDS[0], changes, trial=True)
-    return found
+    return list({job.record: job for job in found}.values())  # a run may serve two questions

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 import compare
 import records
 from records import Record, Rows
+from study import METHODS
 
 FINALS = ("baseline_tuned", "baseline_long", "loop_tuned", "shuffle_tuned")
 CONTEST = [
@@ -81,7 +82,7 @@ class Study:
 
         # Where no trial beats the first, the tuned row is that of the shared recipe.
         self.finals = {name: self.rows.get(name, []) for name in FINALS}
-        for method in "baseline", "loop", "shuffle":
+        for method in METHODS:
             if (start := self.trials.get(f"{method}_trial01")) and start is self.best_trial(method):
                 self.finals[f"{method}_tuned"] = self.samplers[start["config"]["program"]]
 
