@@ -113,15 +113,18 @@ def plan(flags: list[str], out: Path) -> list[Job]:
             add(program, "baseline", seed, [f"--program={program}"]).ready = True
         found += [table_row(method, seed) for method in METHODS]
 
-    # Scarcity: less text calls for more decay. The tuned run of the first seed is one of these.
+    # Scarcity: less text calls for more decay, and for fewer steps, or it is learnt by heart before the first score.
+    # The tuned run of the first seed is one of these.
     prepare.ensure(cfg.dataset)
     whole = Dataset(cfg.dataset).meta["train_tokens"]
     own = min(cfg.train_tokens or whole, whole)
     for size in [own // 4, own, 4 * own] if 4 * own <= whole else [own // 16, own // 4, own]:
+        counts = ("max_iters", "warmup_iters", "eval_interval") if size < own else ()
+        schedule = [f"--{key}={math.ceil(getattr(cfg, key) * size / own)}" for key in counts]
         for method in "shuffle", "baseline":
             guess = tuned[method].weight_decay * 2 ** round(math.log(own / size, 4))
             decays = {"1": guess, "2": guess * 2 if size < own else guess / 2} if size != own else {"own": guess * 2}
             for tag, decay in decays.items():
-                changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}"]
+                changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}", *schedule]
                 add(f"{method}_size{size}_{tag}", method, SEEDS[0], changes, trial=True)
     return list({job.record: job for job in found}.values())  # a run may serve two questions
