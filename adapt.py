@@ -49,8 +49,8 @@ def predictions(
     for start, first, end in spans:
         window = torch.from_numpy(tokens[start:end].astype(np.int64)).to(model.wte.weight.device)
         targets = window[first - start :]
-        x = model.trunk(model.wte(window[None, :-1]), order)[0, -len(targets) :]
-        logits, _ = model.head(x)
+        x = model.trunk(model.wte(window[None, :-1]), order)
+        logits, x = model.head(x, idx=window[None, :-1])[0][0, -len(targets) :], x[0, -len(targets) :]
         with torch.no_grad():
             probs = cache.mix(logits.softmax(dim=-1), model.norm(x), targets)
         yield probs, targets

@@ -19,6 +19,7 @@ import spectral
 from dataset import Dataset, random_windows, spread
 from model import GPT
 from muon import Muon
+from names import Renamer
 from programs import Order
 from settings import Config
 
@@ -34,6 +35,8 @@ def lr_factor(cfg: Config, step: int) -> float:
     if step < cfg.warmup_iters:
         return (step + 1) / cfg.warmup_iters
     progress = (step - cfg.warmup_iters) / max(1, cfg.max_iters - cfg.warmup_iters)
+    if cfg.linear_decay:
+        return 1 - progress
     return 0.05 + 0.95 * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -53,10 +56,10 @@ class Loss(nn.Module):
     def __init__(self, model: GPT) -> None:
         super().__init__()
         self.model = model
-        self.head: Callable[..., Any] = lambda x, targets: model.head(x, targets)[1]
+        self.head: Callable[..., Any] = lambda x, targets, idx: model.head(x, targets, idx)[1]
 
     def forward(self, idx: Tensor, targets: Tensor, order: Order) -> Tensor:
-        return self.head(self.model.trunk(self.model.wte(idx), order), targets)
+        return self.head(self.model.trunk(self.model.wte(idx), order), targets, idx.contiguous())
 
 
 class Trainer:
@@ -66,6 +69,7 @@ class Trainer:
         self.device = hardware.pick_device(cfg.device)
         self.dtype = hardware.pick_dtype(cfg.dtype, self.device)
         self.slice = spread(data.tokens("train"), cfg.train_tokens) if cfg.train_tokens else None
+        self.cut = Renamer(self.train_tokens(), data.tokenizer, cfg.rename).windows if cfg.rename else random_windows
         hardware.keep_freed_memory()
 
         vocab_size, share = data.tokenizer.vocab_size, cfg.batch_size // self.world
@@ -78,7 +82,7 @@ class Trainer:
         # The rescaler's maps are averaged with the weights, so that the two still fit each other.
         self.live, self.averaged = ([*m.parameters(), *m.blocks.buffers()] for m in (self.model, self.ema))
 
-        matrices = [p for p in self.model.blocks.parameters() if p.ndim == 2]
+        matrices = [p for p in self.model.parameters() if p.ndim == 2 and p is not self.model.wte.weight]
         gains = [p for p in self.model.parameters() if p.ndim == 1]
         groups: list[Any] = [{"params": [self.model.wte.weight]}, {"params": gains, "weight_decay": 0.0}]
         precision = torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
@@ -106,7 +110,7 @@ class Trainer:
     def batch(self) -> Tensor:
         """This step's windows, (batch_size, block_size + 1). Every rank draws the same ones."""
         cfg, rng = self.cfg, stream(self.cfg, BATCHES, self.steps)
-        rows = torch.from_numpy(random_windows(self.train_tokens(), cfg.block_size + 1, cfg.batch_size, rng))
+        rows = torch.from_numpy(self.cut(self.train_tokens(), cfg.block_size + 1, cfg.batch_size, rng))
         if self.device.type == "cuda":
             return rows.pin_memory().to(self.device, non_blocking=True)
         return rows.to(self.device)
