@@ -115,6 +115,9 @@ def test_the_same_study_plans_at_full_scale(toy):
     assert planned["baseline_long"].max_iters == 11_250
     whole = toy.meta["train_tokens"]
     assert {cfg.train_tokens for name, cfg in planned.items() if "_size" in name} == {whole // 16, whole // 4, whole}
+    sizes = {(c.train_tokens, c.max_iters) for name, c in planned.items() if "_size" in name}
+    for size, steps in sizes:  # less text is seen no more often
+        assert steps == pytest.approx(5000 * size / whole, abs=1)
     with pytest.raises(InputError, match="its own rows"):
         reproduce.main(["--study", "loop"])
 
