@@ -33,6 +33,7 @@ class GPTConfig:
     attn_dropout: float = 0.3
     pointer: int = 0
     pointer_rope: bool = False
+    pointer_recency: bool = False
     window: int = 0
     mix_previous: bool = False
     norm_embeddings: bool = False
@@ -230,6 +231,9 @@ class GPT(nn.Module):
             if self.config.pointer_rope:
                 q, k = (rotate(t, self.rope[:, : x.size(1), 0]) for t in (q, k))
             scores = (q @ previous(k).mT).type_as(x) / math.sqrt(q.size(-1))
+            if self.config.pointer_recency:
+                at = torch.arange(x.size(1), device=x.device, dtype=x.dtype)
+                scores = scores - (0.3 + 0.2 * q[..., :1]) * ((at[:, None] - at).abs() + 8).log()
             votes = soft_cap(scores).exp() * torch.ones_like(scores[0]).tril()
             if targets is None:
                 return logits.exp().scatter_add(-1, idx[:, None].expand_as(votes), votes).log(), None

@@ -35,6 +35,7 @@ class Config:
     # on trial for the record
     pointer: int = key(0, "width of a head that copies tokens from the context; 0 is none", 0)
     pointer_rope: bool = key(False, "the pointer, as wide as a head, sees rotary positions")
+    pointer_recency: bool = key(False, "the pointer's votes fall with distance, by a power that each position picks")
     window: int = key(0, "attention sees only this many tokens; 0 is the whole context", 0)
     mix_previous: bool = key(False, "attention and MLP each see a learnt share of the previous position")
     norm_embeddings: bool = key(False, "RMS-norm the embeddings")
