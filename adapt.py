@@ -46,13 +46,18 @@ def predictions(
     model = copy.deepcopy(model).eval().requires_grad_(True)
     cache = Cache(model)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, betas=(0.0, 0.99), fused=True)  # RMSprop, debiased
+    config, states = model.config, model.wte.weight.new_zeros(1, 0, model.config.n_embd)
+    # Under an attention window, a state depends on so few tokens that the earlier ones need not be run again.
+    depth = config.n_layer if order is None else len(order)
+    reach = depth * (config.window + 1) if config.window else config.block_size
     for start, first, end in spans:
         window = torch.from_numpy(tokens[start:end].astype(np.int64)).to(model.wte.weight.device)
-        targets = window[first - start :]
-        x = model.trunk(model.wte(window[None, :-1]), order)
-        logits, x = model.head(x, idx=window[None, :-1])[0][0, -len(targets) :], x[0, -len(targets) :]
+        idx, targets, n = window[None, :-1], window[first - start :], end - first
+        x = model.trunk(model.wte(idx[:, -(reach + n) :]), order)[:, -n:]
+        states = torch.cat([states.detach(), x], dim=1)[:, -idx.size(1) :]  # a pointer sees the old ones as they were
+        logits = model.head(states, idx=idx, last=n)[0][0]
         with torch.no_grad():
-            probs = cache.mix(logits.softmax(dim=-1), model.norm(x), targets)
+            probs = cache.mix(logits.softmax(dim=-1), model.norm(x[0]), targets)
         yield probs, targets
         optimizer.zero_grad()
         F.cross_entropy(logits, targets).backward()

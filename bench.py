@@ -30,8 +30,9 @@ SLOW_BATCH = 2  # windows in a full-scale step without CUDA, where the real 32 t
 
 def step_flops(cfg: Config, depth: float, vocab_size: int = prepare.VOCAB_SIZE) -> float:
     """The model's matmuls, forward and backward, counting only the causal half of attention."""
-    block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + cfg.block_size
-    return 6 * cfg.batch_size * cfg.block_size * cfg.n_embd * (depth * block + vocab_size)
+    block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + min(cfg.block_size, 2 * cfg.window or cfg.block_size)
+    pointer = cfg.pointer * (2 * cfg.n_embd + cfg.block_size / 2)
+    return 6 * cfg.batch_size * cfg.block_size * (cfg.n_embd * (depth * block + vocab_size) + pointer)
 
 
 def clock(device: torch.device) -> float:

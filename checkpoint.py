@@ -63,7 +63,7 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged, or not a layershuffle checkpoint; use another copy") from error
     if newer or state["config"].keys() - vars(Config()).keys():
         raise InputError(f"{path} was written by a newer version (format {state['format_version']}); upgrade")
-    return state
+    return state | {"config": vars(Config()) | state["config"]}  # a key added since then was off
 
 
 def build_model(cfg: Config, vocab_size: int) -> GPT:

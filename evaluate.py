@@ -68,9 +68,9 @@ def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int)
             rows[row, : end - start] = tokens[start:end]
             scored[row, first - start - 1 : end - start - 1] = True
         idx, keep = torch.from_numpy(rows).to(device), torch.from_numpy(scored).to(device)
-        x = model.trunk(model.wte(idx[:, :-1]), order)
-        logits = model.head(x, idx=idx[:, :-1])[0][keep] if model.pointer else model.head(x[keep])[0]
-        nats: Tensor = torch.nn.functional.cross_entropy(logits, idx[:, 1:][keep], reduction="none")
+        last = T - int(scored[0].argmax())  # no row scores an earlier position than the first row does
+        logits, _ = model.head(model.trunk(model.wte(idx[:, :-1]), order), idx=idx[:, :-1], last=last)
+        nats: Tensor = torch.nn.functional.cross_entropy(logits[keep[:, -last:]], idx[:, 1:][keep], reduction="none")
         bits[batch[0][1] : batch[-1][2]] = nats.cpu().numpy() / math.log(2)
     return bits
 

@@ -5,6 +5,9 @@
 
 Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and
 soft-capped logits. Both output projections start at zero, so every order starts as the identity.
+
+That is the post's model. The record adds three things, each off by default: a pointer that copies
+tokens from the context, a short attention window, and a share of the previous position.
 """
 
 import math
@@ -32,16 +35,8 @@ class GPTConfig:
     dropout: float = 0.3
     attn_dropout: float = 0.3
     pointer: int = 0
-    pointer_rope: bool = False
-    pointer_recency: bool = False
     window: int = 0
     mix_previous: bool = False
-    norm_embeddings: bool = False
-    value_residual: bool = False
-    attn_gate: bool = False
-    skips: bool = False
-    swiglu: bool = False
-    mask_inputs: float = 0.0
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
@@ -68,17 +63,8 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, p: float, window: int = 0) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     """Causal attention over (B, heads, T, head size), dropping a share p of the weights."""
-    if 0 < window < (T := q.size(2)):
-        shape = q.shape[:2]
-        q, k, v = (F.pad(t, (0, 0, 0, -T % window)).unflatten(2, (-1, window)).flatten(0, 1) for t in (q, k, v))
-        k, v = (torch.cat([F.pad(t[:, :-1], (0, 0, 0, 0, 1, 0)), t], dim=2) for t in (k, v))
-        seen = torch.ones(q.size(1), window, 2 * window, device=q.device).tril(window).triu(1)
-        seen[0, :, :window] = 0
-        weights = (q @ k.mT / math.sqrt(q.size(-1))).float().exp() * seen
-        y = dropout(weights, p) @ v / weights.sum(dim=-1, keepdim=True)
-        return y.flatten(1, 2)[:, :T].unflatten(0, shape)
     if q.device.type == "cuda":
         return F.scaled_dot_product_attention(q.type_as(v), k.type_as(v), v, dropout_p=p, is_causal=True)
     lean = v.dtype == torch.bfloat16 and torch.compiler.is_compiling()  # then plain matmuls beat the fused kernel
@@ -99,17 +85,47 @@ def attend(q: Tensor, k: Tensor, v: Tensor, p: float, window: int = 0) -> Tensor
     return torch.cat(bands, dim=2)
 
 
-def previous(x: Tensor) -> Tensor:
-    return F.pad(x[:, :-1], (0, 0, 1, 0))
+def attend_nearby(q: Tensor, k: Tensor, v: Tensor, p: float, window: int) -> Tensor:
+    """The same, over the last `window` positions only. Each band of queries meets its own keys and the band before."""
+    T = q.size(2)
+    q, k, v = (F.pad(t, (0, 0, 0, -T % window)).unflatten(2, (-1, window)) for t in (q, k, v))
+    k, v = (torch.cat([previous(t, dim=2), t], dim=3) for t in (k, v))  # (B, heads, bands, 2 * window, head size)
+    seen = torch.ones(q.size(2), window, 2 * window, device=q.device).tril(window).triu(1)
+    seen[0, :, :window] = 0
+    weights = (q @ k.mT / math.sqrt(q.size(-1)) + seen.log()).softmax(dim=-1)
+    return (dropout(weights, p) @ v).flatten(2, 3)[:, :, :T]
+
+
+def previous(x: Tensor, dim: int = 1) -> Tensor:
+    """x one step later along dim, after zeros."""
+    return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (1, -1))
 
 
 class MixPrevious(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.share = nn.Parameter(torch.linspace(0, 1, width) ** 2)
+        self.share = nn.Parameter(torch.linspace(0, 1, width) ** 2)  # each channel's; most start near none
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.share * (previous(x) - x)
+
+
+class Pointer(nn.Module):
+    """Each token in the context gets a vote to come again, by how well the state that led to it matches this one."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.qk = nn.Linear(config.n_embd, 2 * config.pointer, bias=False)
+        self.qk.weight.data[config.pointer :] = self.qk.weight.data[: config.pointer]  # so like matches like at once
+
+    def forward(self, x: Tensor, last: int) -> Tensor:
+        """The votes (B, last, T) of the last positions, on the scale of exp(logit)."""
+        q, k = self.qk(x).chunk(2, dim=-1)
+        q, at = q[:, -last:], torch.arange(x.size(1), device=x.device, dtype=x.dtype)
+        scores = (q @ previous(k).mT).type_as(x) / math.sqrt(q.size(-1))
+        distance = at[-last:, None] - at
+        fading = (0.3 + 0.2 * q[..., :1]) * (distance.abs() + 8).log()  # a power law; each query picks its power
+        return soft_cap(scores - fading).exp() * (distance + 1).clamp(0, 1)
 
 
 class Attention(nn.Module):
@@ -120,36 +136,26 @@ class Attention(nn.Module):
         self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
         nn.init.normal_(self.qkv.weight, std=0.02 / math.sqrt(2 * config.n_layer))
         nn.init.zeros_(self.proj.weight)
-        self.gate = nn.Parameter(torch.zeros(config.n_head, config.n_embd)) if config.attn_gate else None
-        self.value_share = nn.Parameter(torch.full((config.n_embd,), 0.5)) if config.value_residual else None
 
-    def forward(self, x: Tensor, rope: Tensor, first: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
         B, T, C = x.shape
         q, k, v = self.qkv(x).view(B, T, 3, self.n_head, -1).unbind(2)  # each (B, T, heads, head size)
         q, k = (rotate(F.rms_norm(t.type_as(x), t.shape[-1:], eps=NORM_EPS), rope) for t in (q, k))
-        if first is not None and self.value_share is not None:
-            v = v + (self.value_share * first).view_as(v).type_as(v)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         p = self.dropout if self.training else 0
-        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), p, self.window)
-        if self.gate is not None:
-            y = y * 2 * F.linear(x, self.gate).sigmoid().mT[..., None]
+        y = attend_nearby(q, k, v, p, self.window) if 0 < self.window < T else attend(q, k, v, p)
         return self.proj(y.transpose(1, 2).reshape(B, T, C))
 
 
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.swiglu, width = config.swiglu, config.mlp_ratio * config.n_embd
-        width = 32 * round(width / 48) if self.swiglu else width
-        self.fc = nn.Linear(config.n_embd, width * (1 + self.swiglu), bias=False)
-        self.proj = nn.Linear(width, config.n_embd, bias=False)
+        self.fc = nn.Linear(config.n_embd, config.mlp_ratio * config.n_embd, bias=False)
+        self.proj = nn.Linear(config.mlp_ratio * config.n_embd, config.n_embd, bias=False)
         nn.init.normal_(self.fc.weight, std=0.02 / math.sqrt(2 * config.n_layer))
         nn.init.zeros_(self.proj.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.swiglu:
-            gate, value = self.fc(x).chunk(2, dim=-1)
-            return self.proj(F.silu(gate) * value)
         h = F.relu(self.fc(x))
         return self.proj(h * h)
 
@@ -166,9 +172,9 @@ class Block(nn.Module):
         mix = MixPrevious if config.mix_previous else nn.Identity
         self.attn_mix, self.mlp_mix = mix(config.n_embd), mix(config.n_embd)
 
-    def forward(self, x: Tensor, rope: Tensor, first: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
         p = self.dropout if self.training else 0
-        x = x + dropout(self.attn(self.attn_mix(self.attn_norm(x)), rope, first), p)
+        x = x + dropout(self.attn(self.attn_mix(self.attn_norm(x)), rope), p)
         return x + dropout(self.mlp(self.mlp_mix(self.mlp_norm(self.rescaler(x)))), p)
 
 
@@ -185,10 +191,7 @@ class GPT(nn.Module):
         shared = MLP(config) if config.shared_mlp else None
         self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
         self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
-        self.skip_shares = nn.Parameter(torch.zeros(config.n_layer)) if config.skips else None
-        self.pointer = nn.Linear(config.n_embd, 2 * config.pointer, bias=False) if config.pointer else None
-        if self.pointer is not None:  # queries and keys start alike, so that similar states match from the first step
-            self.pointer.weight.data[config.pointer :] = self.pointer.weight.data[: config.pointer]
+        self.pointer = Pointer(config) if config.pointer else None
 
         half = config.n_embd // config.n_head // 2
         angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
@@ -205,43 +208,34 @@ class GPT(nn.Module):
         T, n_layer = x.size(1), self.config.n_layer
         if T > self.config.block_size:
             raise ValueError(f"{T} tokens do not fit block_size={self.config.block_size}")
-        if self.config.norm_embeddings:
-            x = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
-        if self.training and self.config.mask_inputs:
-            x = x * (torch.rand_like(x[..., :1]) >= self.config.mask_inputs)
         x = dropout(x, self.config.dropout if self.training else 0)
-        first = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS) if self.config.value_residual else None
-        rope, inputs = self.rope[:, :T], {}
+        rope = self.rope[:, :T]
         for i in range(n_layer) if order is None else order:
             if not 0 <= i < n_layer:
                 raise ValueError(f"the order names block {i}, but the blocks are 0 to {n_layer - 1}")
-            inputs[i] = x
-            if self.skip_shares is not None and i >= n_layer / 2 and n_layer - 1 - i in inputs:
-                x = x + self.skip_shares[i] * inputs[n_layer - 1 - i]
-            x = self.blocks[i](x, rope, first)
+            x = self.blocks[i](x, rope)
         return x
 
-    def head(self, x: Tensor, targets: Tensor | None = None, idx: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def head(
+        self, x: Tensor, targets: Tensor | None = None, idx: Tensor | None = None, last: int = 0
+    ) -> tuple[Tensor, Tensor | None]:
+        """Predict from the trunk's states: all of them, or the `last` few. A pointer needs their tokens, idx."""
         h = self.norm(x)
-        raw = F.linear(h, self.wte.weight).type_as(x)
+        raw = F.linear(h[..., -last:, :], self.wte.weight).type_as(x)
         logits = soft_cap(raw)
-        if self.pointer is not None and idx is not None:
-            # Each token so far gets a vote, by how well the state before it matches the present one.
-            q, k = self.pointer(h).chunk(2, dim=-1)
-            if self.config.pointer_rope:
-                q, k = (rotate(t, self.rope[:, : x.size(1), 0]) for t in (q, k))
-            scores = (q @ previous(k).mT).type_as(x) / math.sqrt(q.size(-1))
-            if self.config.pointer_recency:
-                at = torch.arange(x.size(1), device=x.device, dtype=x.dtype)
-                scores = scores - (0.3 + 0.2 * q[..., :1]) * ((at[:, None] - at).abs() + 8).log()
-            votes = soft_cap(scores).exp() * torch.ones_like(scores[0]).tril()
+        # The loss is cross-entropy, in the form that compiles to one pass. The cap keeps exp() from overflowing.
+        if self.pointer is None:
             if targets is None:
-                return logits.exp().scatter_add(-1, idx[:, None].expand_as(votes), votes).log(), None
-            same = (idx.type_as(x)[:, None] - targets.type_as(x)[..., None]).abs().clamp(max=1)
-            right = soft_cap(raw.gather(-1, targets[..., None]))[..., 0].exp() + (votes * (1 - same)).sum(-1)
-            return logits, ((logits.exp().sum(-1) + votes.sum(-1)).log() - right.log()).mean()
+                return logits, None
+            nats = logits.exp().sum(-1, keepdim=True).log() - soft_cap(raw.gather(-1, targets[..., None]))
+            return logits, nats.mean()
+
+        if idx is None:
+            raise ValueError("a model with a pointer copies from its input; pass that as idx")
+        odds, votes = logits.exp(), self.pointer(h, raw.size(1))
+        logits = odds.scatter_add(-1, idx[:, None].expand_as(votes), votes).log()
         if targets is None:
             return logits, None
-        # Cross-entropy, in the form that compiles to one pass. The cap keeps exp() from overflowing.
-        nats = logits.exp().sum(-1, keepdim=True).log() - soft_cap(raw.gather(-1, targets[..., None]))
-        return logits, nats.mean()
+        same = 1 - (idx.type_as(x)[:, None] - targets.type_as(x)[..., None]).abs().clamp(max=1)  # == vectorizes badly
+        right = soft_cap(raw.gather(-1, targets[..., None]))[..., 0].exp() + (votes * same).sum(-1)
+        return logits, ((odds.sum(-1) + votes.sum(-1)).log() - right.log()).mean()

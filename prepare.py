@@ -26,7 +26,7 @@ import cli
 import dataset
 from cli import InputError
 from dataset import SPLITS, Works
-from tokenizer import GPT4_PATTERN, MAX_VOCAB, Tokenizer
+from tokenizer import MAX_VOCAB, Tokenizer
 
 URL = "https://www.gutenberg.org/cache/epub/100/pg100.txt"
 HELD_OUT = {
@@ -201,10 +201,6 @@ def store(
 
 def ensure(name: str) -> None:
     """Prepare a built-in dataset that is not there yet."""
-    if (match := re.fullmatch(r"shakespeare_gpt4_(\d+)", name)) and not dataset.exists(name):
-        splits = shakespeare()
-        text = "".join(text for _, text in splits["train"])
-        store(name, splits, tokenizer=Tokenizer.learn(text, int(match[1]), GPT4_PATTERN))
     if name in BUILT_IN and not dataset.exists(name):
         with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
             store(name, BUILT_IN[name]())

@@ -32,20 +32,10 @@ class Config:
     shared_mlp: bool = key(False, "all blocks use one MLP")
     dropout: float = key(0.3, "dropout on the embeddings and both residual branches", 0, 1)
     attn_dropout: float = key(-1.0, "dropout on the attention weights; negative follows dropout", -1, 1)
-    # on trial for the record
-    pointer: int = key(0, "width of a head that copies tokens from the context; 0 is none", 0)
-    pointer_rope: bool = key(False, "the pointer, as wide as a head, sees rotary positions")
-    pointer_recency: bool = key(False, "the pointer's votes fall with distance, by a power that each position picks")
-    window: int = key(0, "attention sees only this many tokens; 0 is the whole context", 0)
+    # what the record adds to the post's model
+    pointer: int = key(0, "the width of a head that copies tokens from the context; 0 is none", 0)
+    window: int = key(0, "attention sees only this many tokens, and the pointer all; 0 is no limit", 0)
     mix_previous: bool = key(False, "attention and MLP each see a learnt share of the previous position")
-    norm_embeddings: bool = key(False, "RMS-norm the embeddings")
-    value_residual: bool = key(False, "add a learnt share of the normed embedding to each block's values")
-    attn_gate: bool = key(False, "a sigmoid gate on each attention head")
-    skips: bool = key(False, "add the early blocks' outputs to the late blocks' inputs")
-    swiglu: bool = key(False, "a SwiGLU MLP of about the same size")
-    rename: float = key(0.0, "each name's chance of being swapped for a made-up one within a window", 0)
-    mask_inputs: float = key(0.0, "each input token's chance of being zeroed", 0, 1)
-    linear_decay: bool = key(False, "the rate falls on a straight line to 0, in place of the cosine")
     # the order of the blocks
     program: str = key("stack", "the sampler in programs.py that draws each step's order")
     min_depth: int = key(4, "shuffle, sorted: the shortest order", 1)
@@ -91,13 +81,16 @@ class Config:
             raise InputError(f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them")
         if (head := self.n_embd // self.n_head) % 2:
             raise InputError(f"the head size n_embd / n_head = {head} is odd; rotary positions need an even one")
+        if self.spectral and self.mix_previous:
+            raise InputError("spectral needs an MLP that sees one position, so not mix_previous; turn one of them off")
         for low, high in ("min_depth", "max_depth"), ("min_loops", "max_loops"):
             if getattr(self, low) > getattr(self, high):
                 raise InputError(f"{low}={getattr(self, low)} is above {high}={getattr(self, high)}; lower it")
 
 
-# The keys that fix the shapes in a checkpoint, which a fine-tuning run inherits.
+# The keys that fix the model in a checkpoint, which a fine-tuning run inherits.
 SHAPE_KEYS = "n_layer n_head n_embd mlp_ratio shared_mlp spectral spectral_directions spectral_bins".split()
+SHAPE_KEYS += "pointer window mix_previous".split()
 
 # The keys that say where and how a run is carried out, and leave the experiment the same.
 PLACE_KEYS = "out_dir init_from overwrite".split()

@@ -19,7 +19,6 @@ import spectral
 from dataset import Dataset, random_windows, spread
 from model import GPT
 from muon import Muon
-from names import Renamer
 from programs import Order
 from settings import Config
 
@@ -35,8 +34,6 @@ def lr_factor(cfg: Config, step: int) -> float:
     if step < cfg.warmup_iters:
         return (step + 1) / cfg.warmup_iters
     progress = (step - cfg.warmup_iters) / max(1, cfg.max_iters - cfg.warmup_iters)
-    if cfg.linear_decay:
-        return 1 - progress
     return 0.05 + 0.95 * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -45,9 +42,12 @@ def window_bytes(cfg: Config, vocab_size: int, device: torch.device, dtype: str)
     size = hardware.DTYPES[dtype].itemsize
     block = cfg.n_embd * (48 + size * (10 + 2 * cfg.mlp_ratio))
     unfused = cfg.model_config(vocab_size).attn_dropout or (cfg.compile and dtype == "bfloat16")
-    if device.type != "cuda" and unfused:  # the attention weights are kept too
+    if 0 < cfg.window < cfg.block_size:  # the attention weights are kept too, and keys and values twice
+        block += 24 * cfg.n_head * cfg.window + 2 * size * cfg.n_embd
+    elif device.type != "cuda" and unfused:  # the attention weights are kept too
         block += 6 * cfg.n_head * min(cfg.block_size + 256, 2 * cfg.block_size)
-    return cfg.block_size * (max(programs.depths(cfg)) * block + 16 * vocab_size)
+    head = 24 * (vocab_size + cfg.block_size) if cfg.pointer else 16 * vocab_size
+    return cfg.block_size * (max(programs.depths(cfg)) * block + head)
 
 
 class Loss(nn.Module):
@@ -69,7 +69,6 @@ class Trainer:
         self.device = hardware.pick_device(cfg.device)
         self.dtype = hardware.pick_dtype(cfg.dtype, self.device)
         self.slice = spread(data.tokens("train"), cfg.train_tokens) if cfg.train_tokens else None
-        self.cut = Renamer(self.train_tokens(), data.tokenizer, cfg.rename).windows if cfg.rename else random_windows
         hardware.keep_freed_memory()
 
         vocab_size, share = data.tokenizer.vocab_size, cfg.batch_size // self.world
@@ -110,7 +109,7 @@ class Trainer:
     def batch(self) -> Tensor:
         """This step's windows, (batch_size, block_size + 1). Every rank draws the same ones."""
         cfg, rng = self.cfg, stream(self.cfg, BATCHES, self.steps)
-        rows = torch.from_numpy(self.cut(self.train_tokens(), cfg.block_size + 1, cfg.batch_size, rng))
+        rows = torch.from_numpy(random_windows(self.train_tokens(), cfg.block_size + 1, cfg.batch_size, rng))
         if self.device.type == "cuda":
             return rows.pin_memory().to(self.device, non_blocking=True)
         return rows.to(self.device)
