@@ -152,7 +152,8 @@ def pydoc() -> dict[str, Works]:
     return hold_out_evenly(works, [], [], one_in=8)  # most topics are short
 
 
-BUILT_IN = {"shakespeare": shakespeare, "pydoc": pydoc}
+VOCAB_SIZES = {"shakespeare_4096": 4096, "shakespeare_8192": 8192}  # the same bytes, in more kinds of token
+BUILT_IN = {"shakespeare": shakespeare, "pydoc": pydoc} | dict.fromkeys(VOCAB_SIZES, shakespeare)
 
 
 def split_file(path: Path, encoding: str) -> dict[str, Works]:
@@ -203,14 +204,14 @@ def ensure(name: str) -> None:
     """Prepare a built-in dataset that is not there yet."""
     if name in BUILT_IN and not dataset.exists(name):
         with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
-            store(name, BUILT_IN[name]())
+            store(name, BUILT_IN[name](), VOCAB_SIZES.get(name, VOCAB_SIZE))
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--input", type=Path, help=f"a text file, or a folder of them; up to {MAX_BYTES // 10**6} MB")
     parser.add_argument("--dataset", help="the name under data/ (default: the input's name, or shakespeare)")
-    parser.add_argument("--vocab_size", type=int, default=VOCAB_SIZE, help="256 is plain bytes (default: %(default)s)")
+    parser.add_argument("--vocab_size", type=int, help=f"256 is plain bytes (default: {VOCAB_SIZE}, or a built-in's)")
     parser.add_argument("--tokenizer_from", metavar="RUN", help="use this run's tokenizer, so as to fine-tune it")
     parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
     for split in "val", "test":
@@ -219,10 +220,11 @@ def main(argv: list[str] | None = None) -> None:
 
     name = args.dataset or (args.input.resolve().stem if args.input else "shakespeare")
     dataset.folder(name)  # refuses a bad name before any work
-    if not 256 <= args.vocab_size <= MAX_VOCAB:
+    vocab_size = VOCAB_SIZES.get(name, VOCAB_SIZE) if args.vocab_size is None else args.vocab_size
+    if not 256 <= vocab_size <= MAX_VOCAB:
         raise InputError(f"--vocab_size must be from 256 (the bytes) to {MAX_VOCAB} (tokens are stored as uint16)")
     if (name in BUILT_IN) == bool(args.input):
-        raise InputError(f"{' and '.join(BUILT_IN)} are built in; any other --dataset, and only those, takes --input")
+        raise InputError(f"{', '.join(BUILT_IN)} are built in; any other --dataset, and only those, takes --input")
     tokenizer = None
     if args.tokenizer_from:
         import checkpoint  # here, because it brings torch with it
@@ -237,7 +239,7 @@ def main(argv: list[str] | None = None) -> None:
         splits = split_file(args.input, args.encoding)
     else:
         splits = BUILT_IN[name]()
-    store(name, splits, args.vocab_size, tokenizer)
+    store(name, splits, vocab_size, tokenizer)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+import ablation
 import bench
 import compare
 import figures
@@ -91,7 +92,7 @@ def blocks(out: Path) -> dict[str, str]:
     for path in out.glob("records/bench-*.json"):
         found[path.stem] = bench.table(json.loads(path.read_bytes()))
     results = [json.loads(path.read_bytes()) for path in sorted(out.glob("records/run-*.json"))]
-    return found | {"whole runs": compare.table([whole_run(result) for result in results])}
+    return found | ablation.blocks(out) | {"whole runs": compare.table([whole_run(result) for result in results])}
 
 
 def fill(page: str, found: dict[str, str]) -> str:

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import random_model
+from conftest import ADDITIONS, random_model
 
 import adapt
 import evaluate
@@ -29,9 +29,10 @@ def distributions(model, tokens, stride=5):
     return torch.cat([probs for probs, _ in adapt.predictions(model, tokens, ORDER, spans)])
 
 
+@pytest.mark.parametrize("changes", [{}, ADDITIONS, ADDITIONS | {"window": 1}])
 @pytest.mark.parametrize("stride", [1, 5, 12])
-def test_a_token_changes_neither_its_own_prediction_nor_an_earlier_one(stride):
-    model, tokens = random_model(), text(45)
+def test_a_token_changes_neither_its_own_prediction_nor_an_earlier_one(stride, changes):
+    model, tokens = random_model(**changes), text(45)
     before = distributions(model, tokens, stride)
     torch.testing.assert_close(before.sum(dim=1), torch.ones(44))
     assert before.min() > 0
@@ -53,6 +54,15 @@ def test_a_stretch_is_scored_before_it_is_learnt_from(monkeypatch):
     assert adaptive[-12:].sum() < 0.5 * static[-12:].sum()
 
 
+@pytest.mark.parametrize("changes, order", [({"window": 2, "mix_previous": True}, [1, 0]), (ADDITIONS, [])])
+def test_reusing_old_states_loses_nothing_until_the_weights_move(monkeypatch, changes, order):
+    monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
+    monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
+    model, tokens = random_model(**changes), text(50)
+    static = evaluate.token_bits(model, tokens, order, 3)
+    np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens, order, 3, [0]), static, atol=1e-4)
+
+
 def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest():
     cache = adapt.Cache(random_model())
     hidden, targets, probs = torch.randn(40, 16), torch.randint(37, (40,)), torch.rand(40, 37).softmax(1)
@@ -67,8 +77,9 @@ def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest():
         torch.testing.assert_close(mixed[i], 0.88 * probs[i] + 0.12 * (votes / votes.sum()).float())
 
 
-def test_random_tokens_score_no_better_than_their_entropy():
-    model = GPT(random_model().config)  # nearly uniform, so that any leak takes it below
+@pytest.mark.parametrize("changes", [{}, ADDITIONS])
+def test_random_tokens_score_no_better_than_their_entropy(changes):
+    model = GPT(random_model(**changes).config)  # nearly uniform, so that any leak takes it below
     bits = evaluate.adaptive_bits(model, text(1500), ORDER, 12, [0])[1:]
     assert math.log2(37) < bits.mean() < math.log2(37) + 0.5
 

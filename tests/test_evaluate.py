@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import fit, load, random_model, toy_text
+from conftest import ADDITIONS, fit, load, random_model, toy_text
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,9 +36,10 @@ def test_every_token_but_the_first_is_scored_once_at_any_stride(n, block_size, d
 
 
 @pytest.mark.parametrize("n, stride", [(2, 12), (9, 3), (50, 1), (50, 5), (50, 12)])
-def test_bits_match_one_forward_pass_per_token(monkeypatch, n, stride):
+@pytest.mark.parametrize("changes", [{}, ADDITIONS])
+def test_bits_match_one_forward_pass_per_token(monkeypatch, n, stride, changes):
     monkeypatch.setitem(evaluate.BATCH_TOKENS, "cpu", 36)
-    model, tokens, expected = random_model(), torch.randint(37, (n,)), [0]
+    model, tokens, expected = random_model(**changes), torch.randint(37, (n,)), [0]
     for i in range(1, n):
         start = max(0, math.ceil((i - 12) / stride) * stride)
         logits = model(tokens[None, start:i], order=[2, 0, 2])[0][0, -1]

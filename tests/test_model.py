@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from conftest import config, random_model
+from conftest import ADDITIONS, config, random_model
 
 import checkpoint
 from model import attend, dropout
@@ -21,28 +21,45 @@ def plain_logits(model, tokens, order):
         half = len(v) // 2
         return (v[:half] + 1j * v[half:]) * np.exp(1j * position / 10_000 ** (np.arange(half) / half))
 
+    def mixed_in(vs, share):
+        return [(1 - share) * v + share * (vs[t - 1] if t else 0) for t, v in enumerate(vs)]
+
+    def cap(v):
+        return 30 * np.tanh(v / 30)
+
     xs = [w["wte.weight"][token] for token in tokens]
     for i in order:
         b = {name.removeprefix(f"blocks.{i}.").removesuffix(".weight"): value for name, value in w.items()}
-        qkv = [(b["attn.qkv"] @ (unit(x) * b["attn_norm"])).reshape(3, heads, -1) for x in xs]
+        inputs = mixed_in([unit(x) * b["attn_norm"] for x in xs], b.get("attn_mix.share", 0))
+        qkv = [(b["attn.qkv"] @ v).reshape(3, heads, -1) for v in inputs]
         for t in range(len(xs)):
-            mixed = []
+            mixed, seen = [], range(t + 1)[-model.config.window :]
             for h in range(heads):
                 query = turned(unit(qkv[t][0, h]), t)
-                scores = [np.vdot(query, turned(unit(qkv[s][1, h]), s)).real for s in range(t + 1)]
+                scores = [np.vdot(query, turned(unit(qkv[s][1, h]), s)).real for s in seen]
                 weights = np.exp(np.array(scores) / np.sqrt(2 * len(query)))
-                mixed.append(sum(weights[s] * qkv[s][2, h] for s in range(t + 1)) / weights.sum())
-            x = xs[t] + b["attn.proj"] @ np.concatenate(mixed)
-            xs[t] = x + b["mlp.proj"] @ np.maximum(b["mlp.fc"] @ (unit(x) * b["mlp_norm"]), 0) ** 2
-    return np.array([30 * np.tanh(w["wte.weight"] @ (unit(x) * w["norm.weight"]) / 30) for x in xs])
+                mixed.append(weights @ [qkv[s][2, h] for s in seen] / weights.sum())
+            xs[t] = xs[t] + b["attn.proj"] @ np.concatenate(mixed)
+        inputs = mixed_in([unit(x) * b["mlp_norm"] for x in xs], b.get("mlp_mix.share", 0))
+        xs = [x + b["mlp.proj"] @ np.maximum(b["mlp.fc"] @ v, 0) ** 2 for x, v in zip(xs, inputs, strict=True)]
+    states = [unit(x) * w["norm.weight"] for x in xs]
+    logits = np.array([cap(w["wte.weight"] @ state) for state in states])
+    if model.config.pointer:
+        queries, keys = np.split(states @ w["pointer.qk.weight"].T, 2, axis=1)
+        for t, q in enumerate(queries):
+            for s in range(t + 1):
+                match = q @ keys[s - 1] / np.sqrt(len(q)) if s else 0
+                vote = cap(match - (0.3 + 0.2 * q[0]) * np.log(t - s + 8))
+                logits[t, tokens[s]] = np.logaddexp(logits[t, tokens[s]], vote)
+    return logits
 
 
-@pytest.mark.parametrize("shared_mlp", [False, True])
+@pytest.mark.parametrize("changes", [{}, {"shared_mlp": True}, ADDITIONS, {"window": 5}, {"window": 1}])
 @pytest.mark.parametrize("order", [None, [2, 0, 0, 1, 2], []])
-def test_forward_matches_a_plain_float64_computation(order, shared_mlp):
-    model = random_model(shared_mlp=shared_mlp).double()
+def test_forward_matches_a_plain_float64_computation(order, changes):
+    model = random_model(**changes).double()
     model.norm.weight.data *= 10  # large enough logits for the cap to matter
-    tokens = torch.randint(37, (1, 13))
+    tokens = torch.randint(8, (1, 13))  # so few that they recur, and get the pointer's votes
     logits, loss = model(tokens[:, :-1], tokens[:, 1:], order)
     expected = plain_logits(model, tokens[0, :-1], range(3) if order is None else order)
     np.testing.assert_allclose(logits[0].detach(), expected, atol=1e-4)
@@ -50,9 +67,10 @@ def test_forward_matches_a_plain_float64_computation(order, shared_mlp):
     assert loss.item() == pytest.approx(nats.mean(), abs=1e-5)
 
 
+@pytest.mark.parametrize("changes", [{}, ADDITIONS])
 @pytest.mark.parametrize("attn_dropout", [0, 0.3])
-def test_causal_under_random_programs(attn_dropout):
-    model, rng = random_model(attn_dropout=attn_dropout).train(), np.random.default_rng(0)
+def test_causal_under_random_programs(attn_dropout, changes):
+    model, rng = random_model(attn_dropout=attn_dropout, **changes).train(), np.random.default_rng(0)
     for position in range(1, 12):
         order, tokens = rng.integers(3, size=rng.integers(1, 9)), torch.randint(36, (2, 12))
         changed, outputs = tokens.clone(), []

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, TINY, fit, load
 
+import ablation
 import compare
 import jobs
 import measure
@@ -81,11 +82,22 @@ def test_differences_are_paired_by_seed():
     assert compare.mean_and_spread(baseline, "val_bpb") == "3.0000 ± 1.0000"
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/results.md", "docs/speed.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/results.md", "docs/record.md", "docs/speed.md"])
 def test_the_docs_say_what_the_records_say(name):
     page = (ROOT / name).read_text("utf-8")
     assert report.fill(page, report.blocks(report.DOCS)) == page, "run python reproduce.py --report"
     assert report.fill(page, dict.fromkeys(report.blocks(report.DOCS), "other")) != page
+
+
+def test_a_trial_is_held_against_the_one_that_it_extends():
+    def trial(flags, bpb):
+        run = {"command": f"python train.py a.py {flags} --seed=0", "hardware": "", "seconds": 60}
+        return record(0, bpb) | run | {"val_stretch_bits": [bpb], "val_bytes": 1}
+
+    runs = [("", 3), ("--a", 2.5), ("--b", 2), ("--a --c --d", 1), ("--a", 2.25), ("--a --b", 2)]
+    lines = ablation.trial_lines({f"{i}_trial": trial(*run) for i, run in enumerate(runs)})
+    assert [line.get("against") for line in lines] == [None, "0", "0", "1", "1", "4"]
+    assert (lines[3]["adds"], lines[3]["difference"], lines[5]["difference"]) == ("`--c` `--d`", "-1.5000", "-0.2500")
 
 
 def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):

@@ -75,6 +75,7 @@ def test_only_built_in_datasets_are_sliced_by_default():
     [
         ("--n_embd=15", "not divisible"),
         ("--n_embd=18", "is odd"),
+        ("--spectral --mix_previous", "turn one of them off"),
         ("--min_depth=7", "above max_depth"),
         ("--device=cuda:99", "no device"),
         ("--dtype=int8", "dtype must be"),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, TINY, fit, load, script, tiny_trainer
+from conftest import ADDED, ROOT, TINY, fit, load, script, tiny_trainer
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,7 +27,7 @@ def gradients(trainer):
 
 
 @needs_compiler
-@pytest.mark.parametrize("flags", ["", "--spectral --shared_mlp --attn_dropout=0.1"])
+@pytest.mark.parametrize("flags", ["", "--spectral --shared_mlp --attn_dropout=0.1", ADDED])
 def test_fifty_programs_share_two_graphs_and_match_the_plain_path(toy, flags):
     torch.compiler.reset()
     fast, plain = (tiny_trainer("--program=shuffle", f"--compile={on}", *flags.split()) for on in (True, False))
@@ -74,7 +74,8 @@ def test_without_a_compiler_it_says_so_and_trains(toy):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--dtype=float32 --attn_dropout=0.3", "--dtype=bfloat16", "--mlp_ratio=32 --spectral"]
+    "flags",
+    ["--dtype=float32 --attn_dropout=0.3", "--dtype=bfloat16", "--mlp_ratio=32 --spectral", f"{ADDED} --window=32"],
 )
 def test_the_memory_estimate_covers_what_backward_keeps(toy, flags):
     trainer = tiny_trainer("--n_embd=64", "--block_size=128", "--n_layer=8", *flags.split())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, fit, load, script, tiny_trainer, toy_text
+from conftest import ADDED, ADDITIONS, ROOT, TINY, fit, load, script, tiny_trainer, toy_text
 
 import checkpoint
 import prepare
@@ -127,7 +127,7 @@ def test_muon_matches_torchs():
 
 
 @pytest.mark.parametrize(
-    "flags", [f"--program={name}" for name in programs.SAMPLERS] + ["--program=shuffle --spectral --shared_mlp"]
+    "flags", [f"--program={name}" for name in programs.SAMPLERS] + ["--program=shuffle --spectral --shared_mlp", ADDED]
 )
 def test_resuming_gives_the_uninterrupted_run_bit_for_bit(toy, monkeypatch, flags):
     whole = fit("whole", *flags.split())
@@ -194,6 +194,27 @@ def test_resuming_takes_flags_but_no_new_shape_or_data(run):
     prepare.main(["--input", "toy.txt", "--tokenizer_from", "run"])
     with pytest.raises(InputError, match="has changed"):
         resume("run")
+
+
+def test_a_checkpoint_from_before_a_key_was_added_resumes_and_fine_tunes(toy):
+    new, old = fit("new"), fit("old")
+    for path in old.glob("*.pt"):
+        state = load(path)
+        torch.save(state | {"config": {k: v for k, v in state["config"].items() if k not in ADDITIONS}}, path)
+    assert_same_run(fit("tuned_new", "--init_from=new"), fit("tuned_old", "--init_from=old"))
+    assert_same_run(resume(new, "--max_iters=15"), resume(old, "--max_iters=15"))
+
+
+def test_a_pointer_learns_to_copy_what_the_blocks_cannot_see(toy):
+    def cost_of_a_repeat(*flags):
+        trainer = tiny_trainer("--n_layer=1", "--window=3", "--dropout=0", "--max_iters=100", *flags)
+        trainer.batch = lambda: torch.randint(280, (16, 1)) * (torch.arange(17) % 4 == 0)  # a 0 0 0 a 0 0 0 ...
+        for _ in range(100):
+            trainer.step()
+        rows = trainer.batch()
+        return torch.nn.functional.cross_entropy(trainer.model(rows[:, :-1])[0][:, -1], rows[:, -1]).item()
+
+    assert cost_of_a_repeat("--pointer=8") < 0.5 * math.log(280) < cost_of_a_repeat()
 
 
 def test_fine_tuning_starts_from_the_checkpoints_shape_and_weights(run):
