@@ -76,6 +76,15 @@ def test_the_real_corpus_gives_the_reference_split(monkeypatch, capsys):
     assert "note" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("make", [prepare.ensure, lambda name: prepare.main(["--dataset", name])])
+def test_the_larger_vocabulary_holds_the_same_bytes(server, monkeypatch, make):
+    server("book")
+    monkeypatch.setitem(prepare.VOCAB_SIZES, "shakespeare_4096", 270)  # one that this short text can fill
+    make("shakespeare"), make("shakespeare_4096")
+    assert texts("shakespeare_4096") == texts("shakespeare")
+    assert Dataset("shakespeare_4096").tokenizer.vocab_size == 270 != Dataset("shakespeare").tokenizer.vocab_size
+
+
 def test_another_edition_downloads_splits_by_works_and_says_that_it_differs(server, capsys):
     server("book")
     prepare.main([])
