@@ -26,7 +26,7 @@ import cli
 import dataset
 from cli import InputError
 from dataset import SPLITS, Works
-from tokenizer import MAX_VOCAB, Tokenizer
+from tokenizer import GPT2_PATTERN, GPT4_PATTERN, MAX_VOCAB, Tokenizer
 
 URL = "https://www.gutenberg.org/cache/epub/100/pg100.txt"
 HELD_OUT = {
@@ -152,8 +152,8 @@ def pydoc() -> dict[str, Works]:
     return hold_out_evenly(works, [], [], one_in=8)  # most topics are short
 
 
-VOCAB_SIZES = {"shakespeare_4096": 4096, "shakespeare_8192": 8192}  # the same bytes, in more kinds of token
-BUILT_IN = {"shakespeare": shakespeare, "pydoc": pydoc} | dict.fromkeys(VOCAB_SIZES, shakespeare)
+BUILT_IN = {"shakespeare": shakespeare, "pydoc": pydoc, "shakespeare_gpt4_4096": shakespeare}
+TOKENIZERS = {"shakespeare_gpt4_4096": (4096, GPT4_PATTERN)}  # any other dataset gets the post's
 
 
 def split_file(path: Path, encoding: str) -> dict[str, Works]:
@@ -187,10 +187,12 @@ def split_folder(root: Path, encoding: str, val: list[str], test: list[str]) -> 
 
 
 def store(
-    name: str, splits: dict[str, Works], vocab_size: int = VOCAB_SIZE, tokenizer: Tokenizer | None = None
+    name: str, splits: dict[str, Works], vocab_size: int | None = None, tokenizer: Tokenizer | None = None
 ) -> None:
     if tokenizer is None:
-        tokenizer = Tokenizer.learn("".join(text for _, text in splits["train"]), vocab_size)
+        usual, pattern = TOKENIZERS.get(name, (VOCAB_SIZE, GPT2_PATTERN))
+        vocab_size = vocab_size or usual
+        tokenizer = Tokenizer.learn("".join(text for _, text in splits["train"]), vocab_size, pattern)
         if tokenizer.vocab_size < vocab_size:
             print(f"note: the text fills a vocabulary of only {tokenizer.vocab_size}, not {vocab_size}; using that")
     meta = dataset.write(name, splits, tokenizer)
@@ -204,7 +206,7 @@ def ensure(name: str) -> None:
     """Prepare a built-in dataset that is not there yet."""
     if name in BUILT_IN and not dataset.exists(name):
         with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
-            store(name, BUILT_IN[name](), VOCAB_SIZES.get(name, VOCAB_SIZE))
+            store(name, BUILT_IN[name]())
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -220,8 +222,7 @@ def main(argv: list[str] | None = None) -> None:
 
     name = args.dataset or (args.input.resolve().stem if args.input else "shakespeare")
     dataset.folder(name)  # refuses a bad name before any work
-    vocab_size = VOCAB_SIZES.get(name, VOCAB_SIZE) if args.vocab_size is None else args.vocab_size
-    if not 256 <= vocab_size <= MAX_VOCAB:
+    if args.vocab_size is not None and not 256 <= args.vocab_size <= MAX_VOCAB:
         raise InputError(f"--vocab_size must be from 256 (the bytes) to {MAX_VOCAB} (tokens are stored as uint16)")
     if (name in BUILT_IN) == bool(args.input):
         raise InputError(f"{', '.join(BUILT_IN)} are built in; any other --dataset, and only those, takes --input")
@@ -239,7 +240,7 @@ def main(argv: list[str] | None = None) -> None:
         splits = split_file(args.input, args.encoding)
     else:
         splits = BUILT_IN[name]()
-    store(name, splits, vocab_size, tokenizer)
+    store(name, splits, args.vocab_size, tokenizer)
 
 
 if __name__ == "__main__":

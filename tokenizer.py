@@ -10,6 +10,9 @@ import numpy as np
 import tiktoken
 
 GPT2_PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
+GPT4_PATTERN = (  # keeps line ends with the punctuation before them, which saves many tokens on verse
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 MAX_VOCAB = 2**16  # tokens are stored as uint16
 LEARN_FROM = 8_000_000  # characters; a longer text is sampled evenly, which bounds time and memory
 
@@ -32,16 +35,16 @@ class Tokenizer:
         self.token_bytes = np.array([len(token) for token in ranks])
 
     @classmethod
-    def learn(cls, text: str, vocab_size: int) -> "Tokenizer":
+    def learn(cls, text: str, vocab_size: int, pattern: str = GPT2_PATTERN) -> "Tokenizer":
         """A short text may give fewer tokens than asked for."""
         import rustbpe  # here, so that a machine without it can still train on prepared data
 
         every = math.ceil(len(text) / LEARN_FROM)
         bpe = rustbpe.Tokenizer()
         sample = (piece for i, piece in enumerate(pieces(text)) if i % every == 0)
-        bpe.train_from_iterator(sample, vocab_size, pattern=GPT2_PATTERN)
+        bpe.train_from_iterator(sample, vocab_size, pattern=pattern)
         tokens = dict.fromkeys(bytes(token) for token, _ in sorted(bpe.get_mergeable_ranks(), key=lambda t: t[1]))
-        return cls({"pattern": GPT2_PATTERN, "tokens": [base64.b64encode(token).decode() for token in tokens]})
+        return cls({"pattern": pattern, "tokens": [base64.b64encode(token).decode() for token in tokens]})
 
     def encode(self, text: str) -> np.ndarray:
         parts = [np.array(self.encoding.encode_ordinary(piece), np.uint16) for piece in pieces(text)]

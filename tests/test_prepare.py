@@ -77,12 +77,14 @@ def test_the_real_corpus_gives_the_reference_split(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("make", [prepare.ensure, lambda name: prepare.main(["--dataset", name])])
-def test_the_larger_vocabulary_holds_the_same_bytes(server, monkeypatch, make):
+def test_the_second_tokenizer_holds_the_same_bytes(server, capsys, make):
     server("book")
-    monkeypatch.setitem(prepare.VOCAB_SIZES, "shakespeare_4096", 270)  # one that this short text can fill
-    make("shakespeare"), make("shakespeare_4096")
-    assert texts("shakespeare_4096") == texts("shakespeare")
-    assert Dataset("shakespeare_4096").tokenizer.vocab_size == 270 != Dataset("shakespeare").tokenizer.vocab_size
+    names = "shakespeare", "shakespeare_gpt4_4096"
+    for name, size in zip(names, (2048, 4096), strict=True):
+        make(name)
+        assert f"not {size}" in "".join(capsys.readouterr())  # asked for, though this short text cannot fill it
+    assert texts(names[0]) == texts(names[1])
+    assert [len(Dataset(name).tokenizer.encode(".\n")) for name in names] == [2, 1]
 
 
 def test_another_edition_downloads_splits_by_works_and_says_that_it_differs(server, capsys):
