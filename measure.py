@@ -1,17 +1,19 @@
 """Score a finished run and write its record: the small JSON file that tables and figures are built from.
 
-    python measure.py RUN RECORD.json [--trial] [--ensemble] [--probe]
+    python measure.py RUN RECORD.json [--trial] [--ensemble] [--adapt] [--probe]
 
 reproduce.py runs this after each training. docs/formats.md lists the fields.
 """
 
 import argparse
 import json
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import adapt
 import checkpoint
 import cli
 import evaluate
@@ -19,7 +21,7 @@ import hardware
 import programs
 import records
 import runlog
-from dataset import spread
+from dataset import Dataset, spread
 from programs import Order
 from records import Record
 
@@ -50,6 +52,20 @@ def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
     }
 
 
+def adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
+    """What evaluate.py --adapt gives, and how long it takes."""
+    stride = min(evaluate.report_stride(run.cfg), adapt.STRIDE)
+    found = {"kind": "adaptive", "stride": stride, "commit": runlog.code_commit()}
+    found["hardware"] = hardware.describe(run.model.wte.weight.device)
+    for split in splits:
+        tokens, clock = data.tokens(split), time.perf_counter()
+        starts = [work["start"] for work in data.meta[f"{split}_works"]]
+        bits = evaluate.adaptive_bits(run.model, tokens, run.order, stride, starts)
+        found |= evaluate.summary(split, bits, tokens, run.tokenizer)
+        found[f"{split}_seconds"] = time.perf_counter() - clock
+    return found
+
+
 def measure(args: argparse.Namespace) -> Record:
     record = {"command": args.command} | json.loads((args.run / "result.json").read_bytes())
     run = checkpoint.load_run(args.run, hardware.pick_device(args.device))
@@ -69,6 +85,8 @@ def measure(args: argparse.Namespace) -> Record:
         record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores("val", orders)
         if not args.trial:
             record["ensemble"] |= scores("test", orders)
+    if args.adapt:
+        record["adaptive"] = adaptive(run, data, ["val"] if args.trial else ["val", "test"])
     if args.probe:
         record["probe"] = probe(run, data.tokens("val"))
     return record
@@ -80,6 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("record", metavar="RECORD.json", type=Path)
     parser.add_argument("--trial", action="store_true", help="part of a search, so leave test unscored")
     parser.add_argument("--ensemble", action="store_true", help=f"also score an ensemble of {ENSEMBLE} orders")
+    parser.add_argument("--adapt", action="store_true", help="also score it as evaluate.py --adapt does")
     parser.add_argument("--probe", action="store_true", help="also see how the score depends on the order")
     parser.add_argument("--command", default="", help="the command that trained it, to keep in the record")
     parser.add_argument("--device", default="auto")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import checkpoint
 import evaluate
+import measure
 import prepare
 import sample
 from cli import InputError
@@ -105,6 +106,13 @@ def test_adapting_helps_on_a_new_text_and_leaves_the_checkpoint_alone(toy, score
     static, adaptive = scored("run", "--input", "new.txt"), scored("run", "--input", "new.txt", "--adapt")
     assert adaptive["kind"] == "adaptive" and adaptive["bpb"] < 0.8 * static["bpb"]
     assert path.read_bytes() == stored
+
+
+def test_a_record_keeps_the_adaptive_score_apart_from_the_static_one(run, scored):
+    measure.main(["run", "record.json", "--adapt", "--trial"])
+    record = json.loads(Path("record.json").read_text())
+    assert record["val_bpb"] == pytest.approx(scored("run")["bpb"]) and "test_bpb" not in record["adaptive"]
+    assert record["adaptive"]["val_bpb"] == pytest.approx(scored("run", "--adapt")["bpb"])
 
 
 def test_each_work_gets_the_bits_of_its_own_tokens():
