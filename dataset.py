@@ -1,6 +1,7 @@
 """The format of data/NAME/: train.bin, val.bin and test.bin (uint16 tokens), and meta.json."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -112,6 +113,20 @@ def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.G
     """(count, length) of int64, each row from a uniformly drawn place."""
     starts = rng.integers(len(tokens) - length + 1, size=count)
     return tokens[starts[:, None] + np.arange(length)].astype(np.int64)
+
+
+@functools.lru_cache(maxsize=2)
+def shuffled_starts(size: int, step: int, seed: int, epoch: int) -> np.ndarray:
+    rng = np.random.default_rng([seed, epoch])
+    return rng.permutation(np.arange(0, size, step)) + rng.integers(step)
+
+
+def epoch_windows(tokens: np.ndarray, length: int, numbers: range, seed: int) -> np.ndarray:
+    """These rows of an endless series. Each epoch cuts the text, as a ring, at new places, and shuffles the pieces."""
+    step = length - 1  # a window's last token is only a target, so the next piece begins with it
+    count = -(-len(tokens) // step)
+    starts = np.array([shuffled_starts(len(tokens), step, seed, n // count)[n % count] for n in numbers])
+    return tokens[(starts[:, None] + np.arange(length)) % len(tokens)].astype(np.int64)
 
 
 def spread(tokens: np.ndarray, count: int) -> np.ndarray:

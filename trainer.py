@@ -16,7 +16,7 @@ import checkpoint
 import hardware
 import programs
 import spectral
-from dataset import Dataset, random_windows, spread
+from dataset import Dataset, epoch_windows, random_windows, spread
 from model import GPT
 from muon import Muon
 from programs import Order
@@ -108,8 +108,13 @@ class Trainer:
 
     def batch(self) -> Tensor:
         """This step's windows, (batch_size, block_size + 1). Every rank draws the same ones."""
-        cfg, rng = self.cfg, stream(self.cfg, BATCHES, self.steps)
-        rows = torch.from_numpy(random_windows(self.train_tokens(), cfg.block_size + 1, cfg.batch_size, rng))
+        cfg, tokens = self.cfg, self.train_tokens()
+        if cfg.in_epochs:
+            numbers = range(self.steps * cfg.batch_size, (self.steps + 1) * cfg.batch_size)
+            windows = epoch_windows(tokens, cfg.block_size + 1, numbers, cfg.seed)
+        else:
+            windows = random_windows(tokens, cfg.block_size + 1, cfg.batch_size, stream(cfg, BATCHES, self.steps))
+        rows = torch.from_numpy(windows)
         if self.device.type == "cuda":
             return rows.pin_memory().to(self.device, non_blocking=True)
         return rows.to(self.device)

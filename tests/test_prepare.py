@@ -252,6 +252,19 @@ def test_a_slice_has_its_size_and_no_token_twice(size, count):
     assert len(picked) == min(size, count) and (np.diff(picked) > 0).all()
 
 
+@given(st.integers(20, 300), st.integers(2, 20), st.integers(0, 3))
+def test_each_epoch_has_every_token_as_a_target(size, length, epoch):
+    count = len(range(0, size, length - 1))
+    rows = dataset.epoch_windows(np.arange(size), length, range(epoch * count, (epoch + 1) * count), seed=1)
+    assert set(rows[:, 1:].flat) == set(range(size)) and (np.diff(rows) % size == 1).all()
+
+
+def test_each_epoch_and_seed_has_its_own_cuts_and_order():
+    first, second = dataset.epoch_windows(np.arange(10_000), 101, range(200), seed=1)[:, 0].reshape(2, 100)
+    other = dataset.epoch_windows(np.arange(10_000), 101, range(100), seed=2)[:, 0]
+    assert not set(first) & set(second) and (first // 100 == second // 100).sum() < 9 and (first != other).all()
+
+
 def test_a_slice_comes_from_across_the_text():
     per_tenth = np.bincount(dataset.spread(np.arange(1_800_000), 50_000) // 180_000)
     assert len(per_tenth) == 10 and per_tenth.min() > 4000

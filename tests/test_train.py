@@ -82,6 +82,14 @@ def test_all_methods_see_the_same_batches_from_the_same_weights(toy):
     assert not torch.equal(tiny_trainer().batch(), tiny_trainer("--seed=2").batch())
 
 
+def test_in_epochs_the_steps_use_up_the_text_before_repeating_any(toy):
+    trainer, targets = tiny_trainer("--in_epochs", "--train_tokens=192"), []
+    for _ in range(3):
+        targets += trainer.batch()[:, 1:].flatten().tolist()
+        trainer.step()
+    assert sorted(targets) == sorted(trainer.train_tokens())
+
+
 def test_logging_and_scoring_more_often_changes_nothing(toy):
     often = fit("often", "--program=shuffle", "--spectral", "--eval_interval=1")
     seldom = fit("seldom", "--program=shuffle", "--spectral", "--eval_interval=99", "--log_interval=99")
@@ -127,7 +135,9 @@ def test_muon_matches_torchs():
 
 
 @pytest.mark.parametrize(
-    "flags", [f"--program={name}" for name in programs.SAMPLERS] + ["--program=shuffle --spectral --shared_mlp", ADDED]
+    "flags",
+    [f"--program={name}" for name in programs.SAMPLERS]
+    + ["--program=shuffle --spectral --shared_mlp", ADDED, "--in_epochs --train_tokens=200"],
 )
 def test_resuming_gives_the_uninterrupted_run_bit_for_bit(toy, monkeypatch, flags):
     whole = fit("whole", *flags.split())
