@@ -1,10 +1,13 @@
-"""The table of docs/record.md: what each change that was tried for the record is worth."""
+"""The tables of docs/record.md: the record's scores, and what each change that was tried for it is worth."""
 
+import json
 from pathlib import Path
 
 import compare
 import records
 from records import Record
+
+CONFIGS = {"cpu": "record_cpu", "full": "record"}  # by scale
 
 
 def flags(record: Record) -> list[str]:
@@ -31,10 +34,37 @@ def trial_lines(trials: dict[str, Record]) -> list[dict[str, str]]:
     return lines
 
 
+def score_lines(name: str, seeds: list[Record]) -> list[dict[str, str]]:
+    """A line for each kind of score. An adaptive one's minutes are those of scoring val."""
+    if not seeds:
+        return [{"run": f"`{name}`", "kind": "static", "val bpb": "not run"}]
+    lines = []
+    for record in seeds:
+        kinds = [(record, f"{compare.minutes(record):.1f} to train")]
+        if adaptive := record.get("adaptive"):
+            kinds.append((adaptive, f"{adaptive['val_seconds'] / 60:.1f} to score val"))
+        for scores, minutes in kinds:
+            line = {"run": f"`{name}`", "kind": scores["kind"], "stride": str(scores["stride"]), "minutes": minutes}
+            lines.append(line | held_out(scores))
+    return lines
+
+
+def held_out(scores: Record) -> dict[str, str]:
+    return {f"{split} bpb": compare.mean_and_spread([scores], f"{split}_bpb") for split in ("val", "test")}
+
+
+def scores_table(out: Path) -> str:
+    rows = {name: records.load(out / "records" / scale / "record").get(name, []) for scale, name in CONFIGS.items()}
+    lines = [line for name, seeds in rows.items() for line in score_lines(name, seeds)]
+    for path in out.glob("records/ppmd.json"):
+        lines.append({"run": "PPMd, for scale", "kind": "adaptive"} | held_out(json.loads(path.read_bytes())))
+    return compare.table(lines, ["run", "kind", "stride", "val bpb", "test bpb", "minutes"]) + compare.machines(rows)
+
+
 def blocks(out: Path) -> dict[str, str]:
     """The text for each marker."""
     rows = records.load(out / "records/cpu/search")
     lines = trial_lines({name: seeds[0] for name, seeds in rows.items()})
     columns = ["trial", "against", "adds", "val bpb", "difference", "95% over text", "minutes"]
     numbered = {name.partition("_")[0]: seeds for name, seeds in rows.items()}
-    return {"search": compare.table(lines, columns) + compare.machines(numbered)}
+    return {"record": scores_table(out), "search": compare.table(lines, columns) + compare.machines(numbered)}

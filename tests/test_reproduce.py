@@ -100,6 +100,17 @@ def test_a_trial_is_held_against_the_one_that_it_extends():
     assert (lines[3]["adds"], lines[3]["difference"], lines[5]["difference"]) == ("`--c` `--d`", "-1.5000", "-0.2500")
 
 
+def test_the_records_table_keeps_the_kinds_apart_and_says_what_was_not_run():
+    adaptive = {"kind": "adaptive", "stride": 4, "val_bpb": 1.25, "test_bpb": 1.5, "val_seconds": 30}
+    run = {"kind": "static", "test_bpb": 3.0, "seconds": 600, "hardware": "a CPU", "torch": "2", "config": {}}
+    records.write(Path("records/cpu/record/record_cpu-seed1.json"), record(1, 2.0) | run | {"adaptive": adaptive})
+    assert ablation.blocks(Path())["record"].splitlines()[2:5] == [
+        "| `record_cpu` | static | 8 | 2.0000 | 3.0000 | 10.0 to train |",
+        "| `record_cpu` | adaptive | 4 | 1.2500 | 1.5000 | 0.5 to score val |",
+        "| `record` | static |  | not run |  |  |",
+    ]
+
+
 def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):
     (job,) = reproduce.plan(["loop"], "1", [], TINY, Path("out"))
     fit(job.folder, "config/loop.py")
