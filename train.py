@@ -223,14 +223,14 @@ def finish(trainer: Trainer, stats: runlog.Stats) -> None:
 def train(files: list[Path], flags: dict[str, Any]) -> None:
     stats = runlog.Stats(runlog.code_commit())
     cfg, saved = configure(files, flags)
-    if cfg.scale == "cpu":
+    if cfg.scale == "full":
+        say(f"scale full: sized for a GPU, on {cfg.dataset}; --scale=cpu is a scale model that takes minutes on a CPU")
+    elif cfg.train_tokens or cfg.block_size < Config.block_size:
         text = f"{cfg.train_tokens:,} tokens" if cfg.train_tokens else "all"
         say(
             f"scale cpu: a scale model (width {cfg.n_embd}, context {cfg.block_size}, {text} of {cfg.dataset}), "
             "so not comparable with the post's 1.58 bpb (width 320, context 1,024, 1.8M tokens: --scale=full)"
         )
-    else:
-        say(f"scale full: the post's size, on {cfg.dataset}; --scale=cpu is a scale model that takes minutes on a CPU")
     if (device := hardware.pick_device(cfg.device)).type == "cuda":
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
