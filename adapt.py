@@ -16,10 +16,10 @@ from model import GPT
 from programs import Order
 
 CACHE_TOKENS = 65_536  # more than any play; beyond it, the oldest are forgotten
-CACHE_SHARPNESS = 25.0  # multiplies the cosine between hidden states
-CACHE_WEIGHT = 0.12
-LEARNING_RATE = 1e-4
-STRIDE = 64  # tokens between gradient steps, by default
+CACHE_SHARPNESS = 20.0  # multiplies the cosine between hidden states
+CACHE_WEIGHT = 0.09
+LEARNING_RATE = 6e-5
+STRIDE = 128  # tokens between gradient steps, by default
 
 
 class Cache:

@@ -130,7 +130,7 @@ def main(argv: list[str] | None = None) -> None:
     how.add_argument("--programs", type=int, metavar="N", help="an ensemble of N orders from the run's sampler")
     parser.add_argument("--seed", type=int, default=0, help="seeds those orders")
     parser.add_argument("--adapt", action="store_true", help="learn from text already scored, afresh for each work")
-    parser.add_argument("--stride", type=int, help="default: block_size / 8, or / 2 at CPU scale; --adapt caps at 64")
+    parser.add_argument("--stride", type=int, help="default: block_size / 8, or / 2 at CPU scale; --adapt caps at 128")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_intermixed_args(argv)

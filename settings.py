@@ -54,7 +54,7 @@ class Config:
     spectral_start: int = key(100, "the maps stay the identity until this step", 0)
     # the optimizer
     batch_size: int = key(32, "windows per step, over all micro-batches and ranks", 1)
-    in_epochs: bool = key(False, "use all of the text before any again, instead of drawing windows at random")
+    in_epochs: bool = key(False, "use all of the text before any of it again; otherwise windows are random")
     micro_batch_size: int = key(0, "windows per forward pass; 0 takes what fits in memory", 0)
     max_iters: int = key(5000, "optimizer steps", 1)
     warmup_iters: int = key(500, "steps of linear warm-up, before a cosine to 5% of the peak", 0)

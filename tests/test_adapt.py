@@ -63,7 +63,9 @@ def test_reusing_old_states_loses_nothing_until_the_weights_move(monkeypatch, ch
     np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens, order, 3, [0]), static, atol=1e-4)
 
 
-def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest():
+def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest(monkeypatch):
+    monkeypatch.setattr(adapt, "CACHE_SHARPNESS", 25.0)
+    monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.12)
     cache = adapt.Cache(random_model())
     hidden, targets, probs = torch.randn(40, 16), torch.randint(37, (40,)), torch.rand(40, 37).softmax(1)
     mixed = torch.cat(
