@@ -21,7 +21,7 @@ import runlog
 import train
 from cli import InputError
 from muon import Muon
-from settings import Config
+from settings import Config, resolve
 from trainer import Trainer, lr_factor
 
 
@@ -60,7 +60,19 @@ def test_a_tiny_run_learns(toy):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.py")), ids=lambda path: path.stem)
 def test_every_config_takes_a_step(toy, path):
-    assert tiny_trainer(str(path)).step()[0].item() == pytest.approx(math.log(280), abs=0.1)
+    assert tiny_trainer(str(path), "--pointer=0").step()[0].item() == pytest.approx(math.log(280), abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["record", "record_cpu"])
+def test_a_records_pointer_gains_from_the_context_before_any_training(toy, name):
+    path = str(ROOT / f"config/{name}.py")
+    loss, without = (tiny_trainer(path, *flags).step()[0].item() for flags in ([], ["--pointer=0"]))
+    assert without - 0.5 < loss < without - 0.05
+
+
+def test_the_gpu_record_is_no_larger_than_the_posts_model():
+    cfg = resolve([ROOT / "config/record.py"], {})
+    assert sum(p.numel() for p in checkpoint.build_model(cfg, 4096).parameters()) <= 10_500_000
 
 
 @pytest.mark.parametrize("micro", [1, 3])
