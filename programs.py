@@ -55,11 +55,6 @@ def permute(cfg: Config, rng: Generator) -> Order:
 
 
 @sampler
-def permute_middle(cfg: Config, rng: Generator) -> Order:
-    return [0, *rng.permutation(range(1, cfg.n_layer - 1)).tolist(), cfg.n_layer - 1]
-
-
-@sampler
 def layerdrop(cfg: Config, rng: Generator) -> Order:
     return [i for i in range(cfg.n_layer) if rng.random() >= cfg.layerdrop]
 

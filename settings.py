@@ -43,7 +43,6 @@ class Config:
     min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1)
     max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1)
     layerdrop: float = key(0.2, "layerdrop: each block's chance of being left out", 0, 1)
-    plain_share: float = key(0.0, "the share of the steps that run the plain stack first", 0, 1)
     # the neuron-switch rescaler
     spectral: bool = key(False, "put the neuron-switch rescaler before each MLP")
     spectral_directions: int = key(10, "directions that each block remaps (at most n_embd)", 1)

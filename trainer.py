@@ -123,8 +123,6 @@ class Trainer:
         """Take a step. The loss stays on the device: one GPU waits for the host only in float16."""
         cfg, batch = self.cfg, self.batch()
         order = programs.draw(cfg, stream(cfg, PROGRAMS, self.steps))
-        if self.steps < cfg.plain_share * cfg.max_iters:
-            order = list(range(cfg.n_layer))
         torch.manual_seed(stream(cfg, DROPOUT, self.steps).integers(2**63, size=self.world)[self.rank])
 
         self.model.zero_grad()  # to None, so that the optimizers pass over the blocks left out
