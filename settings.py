@@ -31,7 +31,6 @@ class Config:
     mlp_ratio: int = key(4, "the MLP's width, in multiples of n_embd", 1)
     shared_mlp: bool = key(False, "all blocks use one MLP")
     dropout: float = key(0.3, "dropout on the embeddings and both residual branches", 0, 1)
-    input_mask: float = key(0.0, "the share of input tokens whose embedding is zeroed in training", 0, 1)
     attn_dropout: float = key(-1.0, "dropout on the attention weights; negative follows dropout", -1, 1)
     # what the record adds to the post's model
     pointer: int = key(0, "the width of a head that copies tokens from the context; 0 is none", 0)

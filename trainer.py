@@ -58,13 +58,8 @@ class Loss(nn.Module):
         self.model = model
         self.head: Callable[..., Any] = lambda x, targets, idx: model.head(x, targets, idx)[1]
 
-    input_mask = 0.0
-
     def forward(self, idx: Tensor, targets: Tensor, order: Order) -> Tensor:
-        x = self.model.wte(idx)
-        if self.input_mask:
-            x = x * (torch.rand(*idx.shape, 1, device=idx.device) >= self.input_mask)
-        return self.head(self.model.trunk(x, order), targets, idx.contiguous())
+        return self.head(self.model.trunk(self.model.wte(idx), order), targets, idx.contiguous())
 
 
 class Trainer:
@@ -98,7 +93,6 @@ class Trainer:
 
         # Compiling the whole model would start over for each order. The blocks all share one graph.
         loss = Loss(self.model)
-        loss.input_mask = cfg.input_mask
         self.compiled = cfg.compile and hardware.can_compile(self.device, say)
         if self.compiled:
             for block in self.model.blocks:
