@@ -1,0 +1,67 @@
+"""What was written against a release, or stored by it, still works. release/make.py made the files."""
+
+import importlib
+import inspect
+import json
+import shutil
+from functools import reduce
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, config, load
+
+import measure
+import records
+import train
+
+RELEASE = ROOT / "tests/release"
+CONFIGS = (
+    "baseline baseline_long baseline_tuned cpu loop loop_2layer loop_tuned record record_cpu search shared_ffn "
+    "shuffle shuffle_5m shuffle_tuned spectral"
+)
+
+
+@pytest.fixture(params=["shuffle", "pointer"])
+def name(request):
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    return request.param
+
+
+def test_public_names_take_the_arguments_that_they_took():
+    for dotted, old in json.loads((RELEASE / "names.json").read_text()).items():
+        module, *rest = dotted.split(".")
+        thing = reduce(getattr, rest, importlib.import_module(module))
+        if old is not None:
+            new = list(inspect.signature(thing).parameters.values())
+            assert [[p.name, p.kind.name] for p in new[: len(old)]] == [p[:2] for p in old], dotted
+            optional = [was_optional for *_, was_optional in old] + [True] * (len(new) - len(old))
+            assert all(p.default is not p.empty for p, must in zip(new, optional, strict=True) if must), dotted
+
+
+def test_keys_and_config_files_are_still_read():
+    saved = load(RELEASE / "runs/pointer/best.pt")["config"]
+    assert saved.items() <= vars(config(*(f"--{key}={value}" for key, value in saved.items()))).items()
+    for file in CONFIGS.split():
+        config(f"config/{file}.py").check()
+
+
+def test_a_run_gives_the_scores_in_its_record(name):
+    measure.main([f"runs/{name}", "again.json", "--ensemble", "--adapt", "--probe"])
+    old, new = records.read(Path(f"records/cpu/{name}-seed1.json")), records.read(Path("again.json"))
+    assert new["test_bpb"] == pytest.approx(old["test_bpb"], abs=1e-5) and new["curve"] == old["curve"]
+    for kind, key in ("ensemble", "val_bpb"), ("adaptive", "val_bpb"), ("probe", "permuted"):
+        assert new[kind][key] == pytest.approx(old[kind][key], abs=1e-4)
+
+
+@pytest.mark.parametrize("start", ["resume", "scratch"])
+def test_training_ends_where_the_release_ended(name, start):
+    old = json.loads(Path(f"runs/{name}/result.json").read_text())
+    flags = [f"--{key}={value}" for key, value in old["config"].items()] if start == "scratch" else []
+    train.main([*flags, f"--init_from={start}", "--overwrite", f"--out_dir=runs/{name}-stopped"])
+    new = json.loads(Path(f"runs/{name}-stopped/result.json").read_text())
+    assert new.keys() >= old.keys() and new["order"] == old["order"]
+    for key in "val_bpb", "train_bpb", "best_bpb", "val_bpb_by_loops", "block_passes":
+        assert new[key] == pytest.approx(old[key], abs=1e-4)
+    states = (load(f"runs/{folder}/ckpt.pt")["training"] for folder in (name, f"{name}-stopped"))
+    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
