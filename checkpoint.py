@@ -5,7 +5,6 @@ alone: "model" (the averaged weights), "config", "order", "tokenizer". ckpt.pt a
 """
 
 import io
-import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,28 +13,13 @@ from typing import Any
 import torch
 
 import spectral
-from cli import InputError
+from cli import InputError, write_atomically
 from dataset import Dataset
 from model import GPT
 from settings import Config
 from tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a kill or a full disk, the path holds all of the old content or all of the new."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        raise OSError(f"could not write {path} ({error.strerror}); any earlier version is intact") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save(path: Path, state: dict[str, Any]) -> None:

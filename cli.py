@@ -37,6 +37,21 @@ def run(main: Callable[[], object]) -> None:
         sys.exit(130)
 
 
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a kill or a full disk, the path holds all of the old content or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise OSError(f"could not write {path} ({error.strerror}); any earlier version is intact") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def command(script: str, *args: object) -> str:
     """The line that this user would type to run one of the scripts."""
     python = "python" if shutil.which("python") == sys.executable else sys.executable

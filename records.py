@@ -5,8 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import checkpoint
-from cli import InputError
+from cli import InputError, write_atomically
 from settings import experiment
 
 FORMAT_VERSION = 1
@@ -20,7 +19,7 @@ def write(path: Path, record: Record) -> None:
     rounded |= {"config": record["config"], "format_version": FORMAT_VERSION}
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in rounded.items()]
     path.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint.write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def read(path: Path) -> Record:

@@ -12,8 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from checkpoint import write_atomically
-from cli import CHECKOUT, HERE, InputError, command
+from cli import CHECKOUT, HERE, InputError, command, write_atomically
 from settings import Config
 
 RUN_FILES = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "switches.png", "maps.png")
