@@ -52,6 +52,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _launcher(script: str) -> list[str]:
+    """The start of a child process's arguments, to run a script such as "train", in a checkout or installed."""
+    return [sys.executable, str(HERE / f"{script.removesuffix('.py')}.py")]
+
+
 def command(script: str, *args: object) -> str:
     """The line that this user would type to run one of the scripts."""
     python = "python" if shutil.which("python") == sys.executable else sys.executable

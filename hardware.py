@@ -1,9 +1,11 @@
 """Choose a device and a precision, and get the most out of them."""
 
 import ctypes
+import functools
 import os
 import platform
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,25 @@ from cli import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_ACTIVATIONS = 2**30  # bytes; larger micro-batches are no faster on a CPU
+
+
+@functools.cache
+def _fault(name: str) -> str:
+    """Why a device cannot be used, or "" if it can. torch also counts GPUs that it has no driver or kernels for."""
+    try:
+        (torch.ones(1, device=name) + 1).item()
+    except Exception as error:  # of several unrelated classes
+        return _first_line(error)
+    return ""
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _usable_gpus() -> list[str]:
+    """The CUDA devices that work. Trying one takes some of its memory, so this is for a caller that uses them all."""
+    return [f"cuda:{i}" for i in range(torch.cuda.device_count()) if not _fault(f"cuda:{i}")]
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -60,6 +81,17 @@ def describe(device: torch.device) -> str:
     if device.type == "mps":
         return f"{chip} (MPS)"
     return f"{chip} ({torch.backends.cpu.get_cpu_capability()}), threads: {torch.get_num_threads()}"
+
+
+def _memory(device: torch.device) -> int:
+    """All of a device's memory, in bytes. MPS shares the CPU's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size in bytes, the physical total, and six more
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def activation_budget(device: torch.device) -> float:
