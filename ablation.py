@@ -11,7 +11,8 @@ CONFIGS = {"cpu": "record_cpu", "full": "record"}  # by scale
 
 
 def flags(record: Record) -> list[str]:
-    return [word for word in record["command"].split()[2:] if not word.startswith("--seed=")]
+    _python, _script, *words = record["command"].split()
+    return [word for word in words if not word.startswith("--seed=")]
 
 
 def trial_lines(trials: dict[str, Record]) -> list[dict[str, str]]:
@@ -54,7 +55,10 @@ def held_out(scores: Record) -> dict[str, str]:
 
 
 def scores_table(out: Path) -> str:
-    rows = {name: records.load(out / "records" / scale / "record").get(name, []) for scale, name in CONFIGS.items()}
+    rows = {}
+    for scale, name in CONFIGS.items():
+        folder = out / "records" / scale  # where reproduce.py puts it
+        rows[name] = (records.load(folder / "record") | records.load(folder)).get(name, [])
     lines = [line for name, seeds in rows.items() for line in score_lines(name, seeds)]
     for path in out.glob("records/ppmd.json"):
         lines.append({"run": "PPMd, for scale", "kind": "adaptive"} | held_out(json.loads(path.read_bytes())))

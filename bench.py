@@ -9,7 +9,6 @@ of its own, for its start-up time and peak memory. They take turns, on the same 
 import argparse
 import json
 import multiprocessing
-import resource
 import sys
 import time
 from dataclasses import replace
@@ -32,7 +31,8 @@ def step_flops(cfg: Config, depth: float, vocab_size: int = prepare.VOCAB_SIZE) 
     """The model's matmuls, forward and backward, counting only the causal half of attention."""
     block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + min(cfg.block_size, 2 * cfg.window or cfg.block_size)
     pointer = cfg.pointer * (2 * cfg.n_embd + cfg.block_size / 2)
-    return 6 * cfg.batch_size * cfg.block_size * (cfg.n_embd * (depth * block + vocab_size) + pointer)
+    products = cfg.n_embd * (depth * block + vocab_size) + pointer  # per token
+    return 6 * cfg.batch_size * cfg.block_size * products  # each is 2 FLOPs forward and 4 backward
 
 
 def clock(device: torch.device) -> float:
@@ -52,6 +52,18 @@ def matmul_peak(device: torch.device, dtype: str) -> float:
     return 2 * n**3 / min(seconds)
 
 
+def _peak_memory(device: torch.device) -> int | None:
+    """This process's greatest use so far, in bytes, where the system tells."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource  # which Windows lacks
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def worker(cfg: Config, pipe: Connection) -> None:
     """Take as many steps as asked, and report on them. Zero ends it."""
     trainer = Trainer(cfg, Dataset(cfg.dataset), lambda line: print(line, file=sys.stderr))
@@ -59,9 +71,8 @@ def worker(cfg: Config, pipe: Connection) -> None:
         start = clock(trainer.device)
         flops = sum(step_flops(cfg, len(trainer.step()[1])) for _ in range(steps))
         seconds = clock(trainer.device) - start
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        memory = _peak_memory(trainer.device)
         if trainer.device.type == "cuda":
-            memory = torch.cuda.max_memory_allocated(trainer.device)
             torch.cuda.empty_cache()  # make room for the other path
         pipe.send({"seconds": seconds, "flops": flops, "memory": memory, "hardware": trainer.describe()})
 
@@ -87,10 +98,11 @@ def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict
     for name, cfg in paths.items():
         pipes[name].send(0)
         seconds = sum(turn["seconds"] for turn in turns[name])
+        memory = turns[name][-1]["memory"]
         results[name] = {
             "tokens_per_s": rounds * steps * cfg.batch_size * cfg.block_size / seconds,
             "share_of_peak": sum(turn["flops"] for turn in turns[name]) / seconds / peak,
-            "peak_memory_gb": turns[name][-1]["memory"] / 1e9,
+            "peak_memory_gb": memory / 1e9 if memory else None,
             "startup_s": startup[name],
             "batch_size": cfg.batch_size,
             "hardware": turns[name][-1]["hardware"],
@@ -103,11 +115,12 @@ def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict
 def table(result: dict[str, Any]) -> str:
     lines = ["| scale | program | path | batch | tokens/s | ratio | of matmul peak | peak memory | start-up |"]
     lines.append("|---" * 9 + "|")
-    lines += [
-        "| {scale} | {program} | {path} | {batch_size} | {tokens_per_s:,.0f} | {ratio:.2f} | {share_of_peak:.0%} "
-        "| {peak_memory_gb:.2f} GB | {startup_s:.0f} s |".format(**row)
-        for row in result["rows"]
-    ]
+    for row in result["rows"]:
+        memory = f"{row['peak_memory_gb']:.2f} GB" if row["peak_memory_gb"] else "not measured"
+        lines.append(
+            "| {scale} | {program} | {path} | {batch_size} | {tokens_per_s:,.0f} | {ratio:.2f} | {share_of_peak:.0%} "
+            "| {memory} | {startup_s:.0f} s |".format(memory=memory, **row)
+        )
     return "\n".join(lines) + (
         f"\n\n{result['hardware']}; matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s; torch {result['torch']}.\n"
         f"At scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
@@ -135,9 +148,9 @@ def main(argv: list[str] | None = None) -> None:
         slow = scale == "full" and device.type != "cuda"
         for program in "stack", "shuffle":
             print(f"timing {program} at scale {scale}", file=sys.stderr)
-            cfg = resolve(
-                [], flags | {"scale": scale, "program": program} | ({"batch_size": SLOW_BATCH} if slow else {})
-            )
+            cfg = resolve([], flags | {"scale": scale, "program": program})
+            if slow:
+                cfg.batch_size = SLOW_BATCH
             plain = replace(cfg, compile=False, dtype="auto" if device.type == "cuda" else "float32")
             paths = {"plain": plain, "default": cfg}
             if (scale, program) == (in_use, "stack"):

@@ -1,4 +1,4 @@
-"""The figures of the results page, from the records alone."""
+"""The figures of the results page and of compare.py, from the records alone."""
 
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Series = list[tuple[str, str, Any]]  # (a row's name, its colour, what to plot)
+_TRAINED = {"stack": "trained in one order", "loop": "trained in loops", "shuffle": "trained in random orders"}
 
 
 def curves(ax: Axes, series: Series) -> None:
     for name, colour, records in series:
         for i, record in enumerate(records):
-            steps, bpb = zip(*((point["step"], point["val_bpb"]) for point in record["curve"]), strict=True)
+            steps, bpb = ([point[key] for point in record["curve"]] for key in ("step", "val_bpb"))
             ax.plot(steps, bpb, "o-", color=colour, lw=1.2, ms=3, label=None if i else name)
     ax.set(title="Val bpb during training, one line per seed", xlabel="step")
     ax.legend()
@@ -29,12 +30,28 @@ def depth(ax: Axes, series: Series) -> None:
 
 
 def orders(ax: Axes, series: Series) -> None:
-    for x, (_, colour, probe) in enumerate(series):
+    """A strip for each row, with the one that a random order harms most on top."""
+    series = sorted(series, key=lambda entry: _harm(entry[2]))
+    for y, (_, colour, probe) in enumerate(series):
         jitter = np.linspace(-0.15, 0.15, len(probe["permuted"]))
-        ax.plot(x + jitter, probe["permuted"], "o", color=colour, ms=4)
-        ax.hlines(probe["own_order"], x - 0.3, x + 0.3, color="k", lw=1)
-    ax.set_xticks(range(len(series)), [name for name, _, _ in series], fontsize=9)
-    ax.set(title="A run's own order (line), and random rearrangements of it (dots)")
+        ax.plot(probe["permuted"], y + jitter, "o", color=colour, ms=5, alpha=0.8)
+        ax.vlines(probe["own_order"], y - 0.35, y + 0.35, color="k", lw=2, zorder=3)
+        note = f"{_harm(probe):+.3f} on average"
+        ax.annotate(note, (max(probe["permuted"]), y), (10, 0), textcoords="offset points", va="center", color=colour)
+    ax.plot([], [], "k|", ms=12, mew=2, label="blocks in the run's own order")
+    ax.plot([], [], "o", color="grey", ms=5, label="the same blocks, in a random order")
+    low, high = ax.get_xlim()
+    ax.set_xlim(low, high + 0.4 * (high - low))  # room for the notes
+    trained = [f"{name}\n{_TRAINED.get(probe.get('program'), '')}".strip() for name, _, probe in series]
+    ax.set_yticks(range(len(series)), trained, fontsize=9)
+    ax.set(title="What a random order of its blocks costs a trained model", ylabel="")
+    ax.set_xlabel("val bits per byte (lower is better)")
+    ax.grid(False, axis="y")
+    ax.legend(loc="lower right")
+
+
+def _harm(probe: dict[str, Any]) -> float:
+    return float(np.mean(probe["permuted"])) - probe["own_order"]
 
 
 def ensemble(ax: Axes, series: Series) -> None:
@@ -49,9 +66,14 @@ def ensemble(ax: Axes, series: Series) -> None:
 
 def plan(rows: dict[str, list[dict[str, Any]]]) -> dict[str, Series]:
     """The figures that these records have something for. A row has one colour in all of them."""
-    names = [name for name in rows if name.partition("+")[0] != "ensemble"]
+    names = [name for name in rows if name.replace("+", " ").split()[0] != "ensemble"]
     trained = [(name, f"C{i}", rows[name]) for i, name in enumerate(names) if rows[name]]
-    probes = [(name, colour, r["probe"]) for name, colour, records in trained for r in records if "probe" in r]
+    probes = [
+        (name, colour, record["probe"] | {"program": record["config"]["program"]})
+        for name, colour, records in trained
+        for record in records
+        if "probe" in record
+    ]
     mixed = [entry for entry in probes if entry[2]["by_members"]]
     every = {"curves": trained, "depth": probes, "orders": probes, "ensemble": mixed}
     return {name: series for name, series in every.items() if series}
@@ -67,3 +89,17 @@ def draw(rows: dict[str, list[dict[str, Any]]], folder: Path, scale: str) -> Non
         ax.grid(alpha=0.25)
         painters[name](ax, series)
         figure.savefig(folder / f"{scale}-{name}.png", dpi=100)
+
+
+def _draw_runs(runs: dict[str, dict[str, Any]], path: Path) -> None:
+    """Train and val side by side, with a line for each run, finished or not."""
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    for ax, split in zip(figure.subplots(1, 2), ("train", "val"), strict=True):
+        for name, record in runs.items():
+            steps, bpb = ([point[key] for point in record["curve"]] for key in ("step", f"{split}_bpb"))
+            ax.plot(steps, bpb, "o-", ms=3, label=name if "val_bpb" in record else f"{name} (unfinished)")
+        ax.set(title=f"{split}, as scored during training", xlabel="step", ylabel="bits per byte")
+        ax.grid(alpha=0.25)
+    ax.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)

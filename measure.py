@@ -6,7 +6,6 @@ reproduce.py runs this after each training. docs/formats.md lists the fields.
 """
 
 import argparse
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,8 @@ from records import Record
 
 ENSEMBLE = 16  # orders, as in the post
 PROBE_TOKENS = 16_384  # of val, for the figures, which score one model dozens of times
+_PROBE_LOOPS = (2, 3, 4, 6, 8, 12, 16, 24)  # tried up to half as deep again as max_depth
+_REARRANGEMENTS = 12
 
 
 def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
     def bpb(bits: np.ndarray) -> float:
         return evaluate.bpb(bits, tokens, run.tokenizer)
 
-    loops = [1] + [k for k in (2, 3, 4, 6, 8, 12, 16, 24) if k * cfg.n_layer <= 1.5 * cfg.max_depth]
+    loops = [1] + [k for k in _PROBE_LOOPS if k * cfg.n_layer <= 1.5 * cfg.max_depth]
     deeper = [programs.looped(cfg, k) for k in loops]
     members = [bits(order) for order in programs.ensemble(cfg, ENSEMBLE)] if cfg.program != "stack" else []
     return {
@@ -47,7 +48,7 @@ def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
         "stride": cfg.block_size,
         "own_order": bpb(bits(run.order)),
         "by_depth": [[len(order), bpb(bits(order))] for order in deeper],
-        "permuted": [bpb(bits(rng.permutation(run.order).tolist())) for _ in range(12)],
+        "permuted": [bpb(bits(rng.permutation(run.order).tolist())) for _ in range(_REARRANGEMENTS)],
         "by_members": [bpb(evaluate.mix(members[: n + 1])) for n in range(len(members))],
     }
 
@@ -67,7 +68,12 @@ def adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
 
 
 def measure(args: argparse.Namespace) -> Record:
-    record = {"command": args.command} | json.loads((args.run / "result.json").read_bytes())
+    record = {"command": args.command} | records._of_run(args.run)
+    if "val_bpb" not in record:
+        raise cli.InputError(
+            f"{args.run} is unfinished, at step {record['step']} of {record['config']['max_iters']}; "
+            f"if it is not still training, go on with: {runlog.resume_command(str(args.run), 1)}"
+        )
     run = checkpoint.load_run(args.run, hardware.pick_device(args.device))
     data = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint)
 
@@ -76,17 +82,19 @@ def measure(args: argparse.Namespace) -> Record:
         bits = evaluate.mix([evaluate.token_bits(run.model, tokens, order, record["stride"]) for order in orders])
         return evaluate.summary(split, bits, tokens, run.tokenizer)
 
-    record |= {"seed": run.cfg.seed, "fingerprint": run.fingerprint}
-    if not args.trial:
+    splits = ["val"]
+    if not data.meta["test_tokens"]:
+        record["test_bytes"] = 0  # so that nobody waits for a test score
+    elif not args.trial:
+        splits.append("test")
         record |= scores("test", [run.order])
-    record["curve"] = [row for row in runlog.read_log(args.run) if "val_bpb" in row]
     if args.ensemble:
         orders = programs.ensemble(run.cfg, ENSEMBLE)
-        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores("val", orders)
-        if not args.trial:
-            record["ensemble"] |= scores("test", orders)
+        record["ensemble"] = {"kind": "ensemble", "orders": orders}
+        for split in splits:
+            record["ensemble"] |= scores(split, orders)
     if args.adapt:
-        record["adaptive"] = adaptive(run, data, ["val"] if args.trial else ["val", "test"])
+        record["adaptive"] = adaptive(run, data, splits)
     if args.probe:
         record["probe"] = probe(run, data.tokens("val"))
     return record

@@ -5,8 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import checkpoint
+import runlog
 from cli import InputError, write_atomically
-from settings import experiment
+from settings import Config, experiment
 
 FORMAT_VERSION = 1
 
@@ -33,16 +35,82 @@ def read(path: Path) -> Record:
     return record
 
 
+def _of_run(folder: Path) -> Record:
+    """What a run's folder tells without scoring anything. An unfinished run has a "step" and no "val_bpb"."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a run's folder; give one that train.py wrote")
+    if (folder / "result.json").exists():
+        state = checkpoint.read(checkpoint.locate(folder))
+        try:
+            record = json.loads((folder / "result.json").read_bytes())
+        except ValueError as error:
+            remedy = runlog.resume_command(str(folder), 1)
+            raise InputError(f"{folder / 'result.json'} is damaged; write it again with: {remedy}") from error
+    else:
+        state = checkpoint.read(folder / "ckpt.pt")
+        record = state["stats"] | {"config": state["config"], "step": state["step"]}
+    log = runlog.read_log(folder) if (folder / "log.csv").exists() else []
+    curve = [row for row in log if "val_bpb" in row]
+    return record | {"seed": record["config"]["seed"], "fingerprint": state["fingerprint"], "curve": curve}
+
+
+def _is_trial(record: Record) -> bool:
+    """Whether a run was left unscored on test, though its dataset has a test split."""
+    return "test_bpb" not in record and record.get("test_bytes") != 0
+
+
 def recipe(record: Record, *but: str) -> object:
-    """What runs must share to count as the same experiment: the text, and every key but the seed and these."""
-    return experiment(record["config"] | dict.fromkeys(["seed", *but])), record["fingerprint"]
+    """What runs must share to be the same experiment: the text, every key but the seed and these, and their past."""
+    keys = experiment(record["config"] | dict.fromkeys(["seed", *but]))
+    return keys, record["fingerprint"], record.get("changes") or [], record.get("fine_tuned_from") or ""
+
+
+def _changed_files(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """The files that differ between two sets of digests. A run that kept none counts as unchanged."""
+    if not old or not new:
+        return []
+    return sorted(file for file in old | new if old.get(file) != new.get(file))
+
+
+def _belongs(record: Record, row: list[Record]) -> bool:
+    """Whether a run is one more seed of a row: the same recipe, trained by the same code."""
+    return all(
+        recipe(record) == recipe(other) and not _changed_files(record.get("code", {}), other.get("code", {}))
+        for other in row
+    )
+
+
+def _versions(digests: list[str | None]) -> list[str]:
+    """A letter in place of each digest, the same for equal ones."""
+    seen = list(dict.fromkeys(filter(None, digests)))
+    return [chr(ord("A") + seen.index(digest)) if digest else "-" for digest in digests]
+
+
+def _differences(some: list[Record]) -> dict[str, list[str]]:
+    """Each key, file or event in which these runs differ, with its value in each."""
+    found = {}
+    for key in dict.fromkeys(key for r in some for key in experiment(r["config"])):
+        found[key] = [str(r["config"].get(key, getattr(Config, key, "-"))) for r in some]
+    found["fine_tuned_from"] = [r.get("fine_tuned_from") or "-" for r in some]
+    found["resumed_with"] = [", ".join(map(_change, r.get("changes", []))) or "-" for r in some]
+    found["data"] = _versions([r["fingerprint"] for r in some])
+    for file in dict.fromkeys(file for r in some for file in r.get("code", {})):
+        digests = [r.get("code", {}).get(file) for r in some]
+        if len({r["code"].get(file) for r in some if r.get("code")}) > 1:
+            found[file] = _versions(digests)
+    return {what: values for what, values in found.items() if len(set(values)) > 1}
+
+
+def _change(change: dict[str, Any]) -> str:
+    what = "edited" if change["what"].endswith(".py") else f"from {change['from']} to {change['to']}"
+    return f"{change['what']} {what} at step {change['step']}"
 
 
 def load(folder: Path) -> Rows:
     rows: Rows = defaultdict(list)
     for path in sorted(folder.glob("*.json")):
         record, name = read(path), path.stem.rpartition("-seed")[0]
-        while rows[name] and recipe(rows[name][0]) != recipe(record):  # only some seeds were redone after an edit
+        while not _belongs(record, rows[name]):  # only some seeds were redone after an edit
             name += "*"
         rows[name].append(record)
     return dict(rows)

@@ -13,6 +13,7 @@ import records
 import verdict
 from cli import HERE
 from records import Record, Rows
+from settings import HOW_KEYS
 
 DOCS = HERE / "docs"
 END = "<!-- end -->"
@@ -43,13 +44,16 @@ def load(out: Path, scale: str) -> Rows:
 
 def cells(name: str, rows: Rows) -> dict[str, str]:
     seeds = rows[name]
-    row = {"row": f"`{name}`", "val bpb": "not run", "the post's val": f"{ROWS[name]:.4f}" if name in ROWS else ""}
+    labels = compare._labels(rows)
+    row = {"row": compare._marked(labels.get(name, name), seeds), "val bpb": "not run"}
+    row["the post's val"] = f"{ROWS[name]:.4f}" if name in ROWS else ""
     if not seeds:
         return row
     depths = "/".join(str(len(record["order"])) for record in seeds)
     # A row run with flags is held against the baseline with the same flags, if there is one.
     twin = "baseline" + name[len(name.partition("+")[0]) :]
-    against = twin if rows.get(twin) and twin != name else "baseline"
+    choices = [twin, "baseline", *rows] if twin != name else ["baseline", *rows]
+    against = next(choice for choice in choices if rows.get(choice))
     other = [] if against == name else rows[against]
     gaps = compare.gaps(seeds, other)
     gap = f"{np.mean(gaps):+.4f} {compare.over_seeds(gaps)}" if gaps else ""
@@ -61,7 +65,7 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
         "scored as": f"ensemble of {len(seeds[0]['orders'])}" if "orders" in seeds[0] else f"static, depth {depths}",
         "stride": str(seeds[0]["stride"]),
         **{f"{split} bpb": compare.mean_and_spread(seeds, f"{split}_bpb") for split in ("train", "val", "test")},
-        "val − baseline [95%]": f"{gap} from `{against}`" if gap and against != "baseline" else gap,
+        "val − baseline [95%]": f"{gap} from `{labels[against]}`" if gap and labels[against] != "baseline" else gap,
         "95% over text": compare.over_text(seeds, other),
     }
 
@@ -76,23 +80,76 @@ def whole_run(result: Record) -> dict[str, str]:
     }
 
 
-def blocks(out: Path) -> dict[str, str]:
-    """The text that belongs between each pair of markers."""
+def _speedups(result: Record) -> dict[str, str]:
+    line = {"hardware": result["hardware"]}
+    for row in result["rows"]:
+        if (row["program"], row["path"]) == ("shuffle", "default"):
+            line[f"scale {row['scale']}"] = f"{row['tokens_per_s']:,.0f} ({row['ratio']:.2f}x)"
+    return line | {"rescaler": f"{result['rescaler_overhead']:+.0%}"}
+
+
+def _labelled(rows: Rows) -> Rows:
+    labels = compare._labels(rows)
+    return {labels.get(name, name): seeds for name, seeds in rows.items()}
+
+
+def _shared_flags(rows: Rows) -> str:
+    """The flags that the rows' names leave out, since all have the same value."""
+    runs = {name: seeds[0] for name, seeds in rows.items() if seeds}
+    varied = records._differences(list(runs.values()))
+    flags = {key: r["config"][key] for name, r in runs.items() for key in compare._flags(name, r) if key not in varied}
+    shared = " ".join(f"{key}={value}" for key, value in flags.items() if key not in HOW_KEYS)
+    return f"\n\nEvery row has `{shared}`." if shared else ""
+
+
+def _scale_blocks(out: Path, scale: str) -> dict[str, str]:
+    rows = load(out, scale)
+    if not any(rows.values()):
+        return {"headline": f"Scale {scale}: not run.", "table": f"Scale {scale}: not run.", "figures": ""}
     scores = ["val bpb", "test bpb", "val − baseline [95%]"]
     costs = ["row", "seeds", "parameters", "block passes", "minutes", "scored as", "stride", "train bpb"]
+    lines = [cells(name, rows) for name in rows if rows[name] or out.resolve() == DOCS]  # ours show what is lacking
+    post = ["the post's val"] if any(line["the post's val"] for line in lines) else []
+    labelled = _labelled(rows)
+    notes = _shared_flags(rows) + compare._caveats(labelled)
+    table = compare.table(lines, [*costs, *scores, "95% over text", *post])
+    return {
+        "headline": compare.table(lines, ["row", "seeds", *scores, *post]) + notes,
+        "table": table + notes + compare.machines(labelled),
+        "figures": "\n\n".join(f"![{name}](figures/{scale}-{name}.png)" for name in figures.plan(labelled)),
+    }
+
+
+def blocks(out: Path) -> dict[str, str]:
+    """The text that belongs between each pair of markers."""
     found = {}
     for scale in SCALES:
-        rows = load(out, scale)
-        lines = [cells(name, rows) for name in rows]
-        found[f"headline {scale}"] = compare.table(lines, ["row", "seeds", *scores, "the post's val"])
-        found[f"table {scale}"] = compare.table(lines, [*costs, *scores, "95% over text", "the post's val"])
-        found[f"table {scale}"] += compare.machines(rows)
-        found[f"figures {scale}"] = "\n\n".join(f"![{name}](figures/{scale}-{name}.png)" for name in figures.plan(rows))
+        found |= {f"{name} {scale}": text for name, text in _scale_blocks(out, scale).items()}
         found |= verdict.Study(out, scale).blocks()
-    for path in out.glob("records/bench-*.json"):
-        found[path.stem] = bench.table(json.loads(path.read_bytes()))
+    benches = {path.stem: json.loads(path.read_bytes()) for path in sorted(out.glob("records/bench-*.json"))}
+    found |= {name: bench.table(result) for name, result in benches.items()}
+    found["speedups"] = compare.table([_speedups(result) for result in benches.values()])
     results = [json.loads(path.read_bytes()) for path in sorted(out.glob("records/run-*.json"))]
     return found | ablation.blocks(out) | {"whole runs": compare.table([whole_run(result) for result in results])}
+
+
+def _appendices(found: dict[str, str]) -> dict[Path, str]:
+    """The long tables of our docs, as a page beside the records of each."""
+    benches = "\n\n".join(text for name, text in found.items() if name.startswith("bench-"))
+    pages = {
+        "records": ("The benchmark", "speed.md", benches),
+        "records/cpu/search": ("The search for the record", "record.md", found["search"]),
+    }
+    for scale in SCALES:
+        if (DOCS / "records" / scale / "study").is_dir():
+            pages[f"records/{scale}/study"] = f"The study, at scale {scale}", "results.md", found[f"study {scale}"]
+    texts = {}
+    for folder, (title, page, tables) in pages.items():
+        docs = "/".join(".." for _ in folder.split("/"))
+        source = f"`python reproduce.py --report` writes this page from the records. See [{page}]({docs}/{page})."
+        tables = tables.replace("](figures/", f"]({docs}/figures/")
+        texts[DOCS / folder / "README.md"] = f"# {title}\n\n{source}\n\n{tables}\n"
+    return texts
 
 
 def fill(page: str, found: dict[str, str]) -> str:
@@ -108,11 +165,15 @@ def write(out: Path) -> None:
     if not page.exists():
         markers = "\n## Scale: {0}\n" + "".join(f"\n<!-- {name} {{0}} -->{END}\n" for name in SECTIONS)
         page.write_text("# Results\n" + "".join(markers.format(scale) for scale in SCALES))
-    for path in [*DOCS.glob("*.md"), HERE / "README.md"] if out.resolve() == DOCS else [page]:
+    ours = out.resolve() == DOCS
+    for path in [*DOCS.glob("*.md"), HERE / "README.md"] if ours else [page]:
         path.write_text(fill(path.read_text("utf-8"), found), "utf-8")
+    if ours:
+        for path, text in _appendices(found).items():
+            path.write_text(text, "utf-8")
     for scale in SCALES:
         verdict.Study(out, scale).draw(out / "figures")
         if any((rows := load(out, scale)).values()):
-            figures.draw(rows, out / "figures", scale)
+            figures.draw(_labelled(rows), out / "figures", scale)
             print(f"\nScale: {scale}\n\n{found[f'table {scale}']}\n")
     print(f"wrote {page}, and its figures in {out / 'figures'}")

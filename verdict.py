@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 import compare
 import records
 from records import Record, Rows
-from study import METHODS
 
 FINALS = ("baseline_tuned", "baseline_long", "loop_tuned", "shuffle_tuned")
 CONTEST = [
@@ -28,7 +27,7 @@ CONTRASTS = {
     "random counts, some of them 0": ("sorted", "loop_in_place"),
     "random order, at depth": ("shuffle", "sorted"),
 }
-COLOURS = {"baseline": "C0", "stack": "C0", "loop": "C2", "shuffle": "C3"}  # as in figures.py
+COLOURS = {"baseline": "C0", "stack": "C0", "loop": "C2", "shuffle": "C3", "baseline_long": "C9"}  # as in figures.py
 
 
 def tuning(record: Record) -> dict[str, str]:
@@ -36,12 +35,11 @@ def tuning(record: Record) -> dict[str, str]:
 
 
 def scores(name: str, seeds: list[Record]) -> dict[str, str]:
-    return {
-        "row": f"`{name}`",
-        "seeds": str(len(seeds)),
-        "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}" if seeds else "",
-        **{f"{s} bpb": compare.mean_and_spread(seeds, f"{s}_bpb") for s in ("train", "val", "test") if seeds},
-    } | ({} if seeds else {"val bpb": "not run"})
+    line = {"row": compare._marked(name, seeds), "seeds": str(len(seeds))}
+    if not seeds:
+        return line | {"block passes": "", "val bpb": "not run"}
+    line["block passes"] = f"{np.mean([record['block_passes'] for record in seeds]):,.0f}"
+    return line | {f"{split} bpb": compare.mean_and_spread(seeds, f"{split}_bpb") for split in ("train", "val", "test")}
 
 
 def difference(row: list[Record], other: list[Record], *splits: str) -> dict[str, str]:
@@ -62,7 +60,8 @@ def train_and_val(record: Record) -> tuple[list[float], list[float]]:
 def val_at(record: Record, train_bpb: float) -> float:
     """Val bpb where the run first reaches this train bpb, on a straight line between its scorings."""
     train, val = train_and_val(record)
-    return float(np.interp(-train_bpb, -np.minimum.accumulate(train), val))
+    lowest_so_far = np.minimum.accumulate(train)
+    return float(np.interp(-train_bpb, -lowest_so_far, val))  # negated, as interp needs a rising axis
 
 
 class Study:
@@ -75,15 +74,22 @@ class Study:
         shared = [records.recipe(r, "program") for name, r in self.trials.items() if name.endswith("_trial01")]
         others = {name: self.rows.get(name, []) for name in SAMPLERS} | records.load(out / "records" / scale)
         self.samplers: Rows = {name: [] for name in SAMPLERS}
+        self.left_out = {name.rstrip("*") for name in self.rows if name.endswith("*")}
         for seeds in others.values():
             for r in seeds:
-                if "test_bpb" in r and records.recipe(r, "program") in shared and r["config"]["program"] in SAMPLERS:
-                    self.samplers[r["config"]["program"]].append(r)
+                program = r["config"]["program"]
+                if program not in SAMPLERS or records._is_trial(r) or records.recipe(r, "program") not in shared:
+                    continue
+                if not records._belongs(r, self.samplers[program]):
+                    self.left_out.add(program)
+                elif r["seed"] not in [other["seed"] for other in self.samplers[program]]:
+                    self.samplers[program].append(r)
 
         # Where no trial beats the first, the tuned row is that of the shared recipe.
         self.finals = {name: self.rows.get(name, []) for name in FINALS}
-        for method in METHODS:
-            if (start := self.trials.get(f"{method}_trial01")) and start is self.best_trial(method):
+        for name, start in self.trials.items():
+            method, _, number = name.partition("_trial")
+            if number == "01" and start is self.best_trial(method):
                 self.finals[f"{method}_tuned"] = self.samplers[start["config"]["program"]]
 
         # size -> method -> a run for each weight decay. A tuned run is the first at the recipe's own size.
@@ -115,7 +121,7 @@ class Study:
             method, _, number = name.partition("_trial")
             val = ("**{:.4f}**" if record is self.best_trial(method) else "{:.4f}").format(record["val_bpb"])
             result = {"best step": str(record["best_step"]), "train bpb": f"{record['train_bpb']:.4f}", "val bpb": val}
-            lines.append({"trial": f"`{method}` {int(number)}"} | tuning(record) | result)
+            lines.append({"trial": f"{compare._marked(method, [record])} {int(number)}"} | tuning(record) | result)
         return lines
 
     def memorization_lines(self) -> list[dict[str, str]]:
@@ -165,15 +171,21 @@ class Study:
             "scarcity": self.scarcity_lines(),
         }
         found = {name: compare.table(lines) if lines else "Not run." for name, lines in tables.items()}
-        found["finals"] += compare.machines(finals)
-        found["samplers"] += compare.machines(samplers)
-        found["scarcity"] += compare.machines(
-            {f"{method} at {size:,}": runs for size in self.best_by_size() for method, runs in self.sizes[size].items()}
-        )
+        trials = {name: [record] for name, record in self.trials.items()}
+        found["trials"] += compare._caveats(trials) + compare.machines(trials)
+        found["finals"] += compare._caveats(finals) + compare.machines(finals)
+        if self.left_out:
+            names = ", ".join(f"`{name}`" for name in sorted(self.left_out))
+            found["finals"] += f"\n\n**Left out:** seeds of {names} whose code or settings differ from the first's."
+        found["samplers"] += compare._caveats(samplers) + compare.machines(samplers)
+        sized = {f"{name} at {size:,}": runs for size in self.best_by_size() for name, runs in self.sizes[size].items()}
+        found["scarcity"] += compare._caveats(sized) + compare.machines(sized)
         for name in "memorization", "scarcity":
-            found[name] += f"\n\n![{name}](figures/{self.scale}-{name}.png)" * (len(tables[name]) > 1)
+            if len(tables[name]) > 1:
+                found[name] += f"\n\n![{name}](figures/{self.scale}-{name}.png)"
         whole = "\n\n".join(f"### {name.capitalize()}\n\n{text}" for name, text in found.items())
         found["study"] = whole if self.rows else "The study has not been run at this scale."
+        found["contest on val"] = compare.table(tables["contest"], ["difference", "val", "val, 95% over seeds"])
         return {f"{name} {self.scale}": text for name, text in found.items()}
 
     def draw_memorization(self, figure: Figure) -> None:
@@ -181,7 +193,7 @@ class Study:
         axes = figure.subplots(1, 2, sharex=True, sharey=True)
         for ax, title, rows in zip(axes, ["Shared recipe", "Each tuned"], [shared, self.finals], strict=True):
             for name, seeds in rows.items():
-                colour = "C9" if name == "baseline_long" else COLOURS[name.partition("_")[0]]
+                colour = COLOURS.get(name) or COLOURS[name.partition("_")[0]]
                 for i, record in enumerate(seeds):
                     ax.plot(*train_and_val(record), "o-", color=colour, lw=1, ms=3, label=None if i else name)
             ax.set(title=title, xlabel="train bpb, dropout off (training runs left to right)")
@@ -193,12 +205,12 @@ class Study:
 
     def draw_scarcity(self, figure: Figure) -> None:
         ax, best = figure.subplots(), self.best_by_size()
-        ax.plot(list(best), [-compare.gaps(*pair)[0] for pair in best.values()], "o-", color=COLOURS["shuffle"])
+        ax.plot(list(best), [compare.gaps(*pair)[0] for pair in best.values()], "o-", color=COLOURS["shuffle"])
         for size, pair in best.items():
-            ax.vlines(size, *np.negative(compare.bootstrap(*pair)), color=COLOURS["shuffle"])
+            ax.vlines(size, *compare.bootstrap(*pair), color=COLOURS["shuffle"])
         ax.axhline(0, color="k", lw=1)
-        ax.set(xscale="log", xlabel="train tokens", ylabel=f"val bpb saved, at scale {self.scale}")
-        ax.set_title("Shuffling's gain over the stack (above 0 is better; bars are 95% over text)")
+        ax.set(xscale="log", xlabel="train tokens", ylabel=f"val bpb, shuffle − baseline, at scale {self.scale}")
+        ax.set_title("Shuffling against the stack (below 0, shuffling is better; bars are 95% over text)")
         ax.set_xticks(list(best), [f"{size:,}" for size in best])
         ax.minorticks_off()
         ax.grid(alpha=0.25)
