@@ -2,23 +2,68 @@
 # From a fresh machine to a result.
 #   ./run.sh                  train config/shuffle.py
 #   ./run.sh ARGS ...         python train.py ARGS ...
-#   ./run.sh test [ARGS ...]  run the tests
+#   ./run.sh test [ARGS ...]  run the tests; -m '' adds the slow ones
 # PYTHON names the interpreter that the virtual environment is made from.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-python="$here/.venv/bin/python"
+venv="$here/.venv"
+python="$venv/bin/python"
+case $OSTYPE in msys* | cygwin*) python="$venv/Scripts/python" ;; esac  # Git Bash
 
-install() {  # skipped while the requirements are as they were last installed
-    local stamp="$here/.venv/$1.installed"
-    cat "$here"/requirements*.txt | cmp -s - "$stamp" && return
-    [ -x "$here/.venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$here/.venv"
-    echo "installing $1 into .venv"
-    "$python" -m pip install --quiet -r "$here/$1"
-    cat "$here"/requirements*.txt >"$stamp"
+fail() { echo "error: $*" >&2; exit 1; }
+has() { "$1" -c "import $2" 2>/dev/null; }
+origin() { "$1" -c 'import sys; print(sys.base_prefix, sys.version)'; }
+supported() {  # rustbpe has no wheel for a later one
+    case $("$1" --version 2>/dev/null) in "Python 3.1"[0-4].*) ;; *) return 1 ;; esac
+}
+
+find_python() {
+    for name in python3 python python3.{14..10}; do
+        if supported "$name"; then echo "$name"; return; fi
+    done
+    fail "found no Python 3.10 to 3.14; install one, or name it: PYTHON=/path/to/python ./run.sh"
+}
+
+venv_is_good() {
+    supported "$python" || return 1
+    [ -z "${PYTHON:-}" ] || [ "$(origin "$PYTHON")" = "$(origin "$python")" ] || return 1
+    has "$python" pip || "$python" -m ensurepip >/dev/null 2>&1
+}
+
+make_venv() {
+    local base options=
+    base=${PYTHON:-$(find_python)}
+    if ! has "$base" ensurepip; then  # as on Colab: borrow its pip, and with it its torch
+        has "$base" pip || fail "$base has neither ensurepip nor pip; on Debian or Ubuntu, apt install python3-venv"
+        options="--without-pip --system-site-packages"
+    fi
+    echo "making a new .venv with $("$base" --version)"
+    rm -rf "$venv"
+    "$base" -m venv $options "$venv" || { rm -rf "$venv"; fail "$base could not make .venv; name another with PYTHON="; }
+}
+
+install() {  # the requirements in these files, unless the last install had them all
+    if [ -n "${PYTHON:-}" ] && ! supported "$PYTHON"; then
+        fail "PYTHON=$PYTHON is not Python 3.10 to 3.14; it says: $("$PYTHON" --version 2>&1)"
+    fi
+    venv_is_good || make_venv
+    local wanted
+    wanted=$(cd "$here" && grep -hv '^-r' "$@")
+    if grep -qs 'include-system-site-packages = true' "$venv/pyvenv.cfg"; then
+        wanted=$(sed '/^torch/s/,<=.*//' <<<"$wanted")  # a borrowed torch may be newer than ours
+    fi
+    if [ -f "$venv/installed.txt" ] && ! grep -qvxFf "$venv/installed.txt" <<<"$wanted"; then
+        return
+    fi
+    echo "installing into .venv; a torch with CUDA is a download of several GB"
+    rm -f "$venv/installed.txt"
+    echo "$wanted" >"$venv/wanted.txt"
+    "$python" -m pip install -r "$venv/wanted.txt" || fail "pip failed, as above; run this again, or see docs/setup.md"
+    mv "$venv/wanted.txt" "$venv/installed.txt"
 }
 
 if [ "${1:-}" = test ]; then
-    install requirements-dev.txt
+    install requirements.txt requirements-dev.txt
     cd "$here"
     exec "$python" -m pytest "${@:2}"
 fi
@@ -29,7 +74,7 @@ install requirements.txt
 # train.py exits with 3 if, and only if, the download fails. It never changes dataset itself.
 status=0
 "$python" "$here/train.py" "$@" || status=$?
-if [ $status -ne 3 ] || [[ "$*" == *--init_from=resume* ]]; then
+if [ $status -ne 3 ] || [[ "$*" == *--init_from[=\ ]resume* ]]; then
     exit $status
 fi
 echo "Shakespeare could not be downloaded, so this run uses pydoc (Python's manual) instead."
