@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import re
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,37 +17,74 @@ from cli import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_ACTIVATIONS = 2**30  # bytes; larger micro-batches are no faster on a CPU
+_GPU_SHARE = 0.6  # of the free memory, for activations; the rest is for weights, optimizers and fragmentation
+_GET_TORCH = "install a torch built for this GPU and its driver (pytorch.org/get-started)"
 
 
-@functools.cache
-def _fault(name: str) -> str:
-    """Why a device cannot be used, or "" if it can. torch also counts GPUs that it has no driver or kernels for."""
-    try:
-        (torch.ones(1, device=name) + 1).item()
-    except Exception as error:  # of several unrelated classes
-        return _first_line(error)
-    return ""
+def pick_device(name: str = "auto") -> torch.device:
+    """The device of that name, or the best one, once it has been seen to work."""
+    if name == "auto":
+        return torch.device(_best_device())
+    if name == "cpu":
+        return torch.device(name)
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # under torchrun, a GPU for each rank
+    if name not in (counted := _counted_gpus()):
+        choices = ", ".join([*counted, "cpu"])
+        remedy = f"; or {_GET_TORCH}" if name.startswith("cuda") and _lacks_cuda() else ""
+        raise InputError(f"there is no device {name!r} here; use --device with one of: {choices}{remedy}")
+    if fault := _fault(name):
+        raise InputError(f"{fault}, or give --device=cpu")
+    return torch.device(name)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _best_device() -> str:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and torch.cuda.device_count():
+        return str(pick_device("cuda"))  # or none: a rank that took the CPU would leave the others waiting
+    for name in _counted_gpus():
+        if not (fault := _fault(name)):
+            return name
+        _warn_once(f"{fault}. Going on without it.")
+    if _lacks_cuda():
+        _warn_once(f"this torch has no CUDA; to use an NVIDIA GPU, {_GET_TORCH}. Going on with the CPU.")
+    return "cpu"
+
+
+def _counted_gpus() -> list[str]:
+    """The GPUs that torch counts. It may have no driver or no kernels for them."""
+    names = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        names.append("mps")
+    return names
 
 
 def _usable_gpus() -> list[str]:
     """The CUDA devices that work. Trying one takes some of its memory, so this is for a caller that uses them all."""
-    return [f"cuda:{i}" for i in range(torch.cuda.device_count()) if not _fault(f"cuda:{i}")]
+    return [name for name in _counted_gpus() if name != "mps" and not _fault(name)]
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    present = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if name == "auto":
-        name = present[0].partition(":")[0]
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # under torchrun, a GPU for each rank
-    if name not in present:
-        raise InputError(f"there is no device {name!r} here; use --device with one of: {', '.join(present)}")
-    return torch.device(name)
+def _fault(name: str) -> str:
+    """Why a GPU cannot be used and what would help, or "" if it can."""
+    try:
+        (torch.ones(1, device=name) + 1).item()
+    except Exception as error:  # of several unrelated classes
+        taken = re.search("out of memory|busy", str(error))
+        return f"{name} cannot be used ({_first_line(error)}); {'free it' if taken else _GET_TORCH}"
+    return ""
+
+
+def _lacks_cuda() -> bool:
+    """Whether there is an NVIDIA driver, but a torch built without CUDA, as PyPI's is on Windows."""
+    return not torch.backends.cuda.is_built() and shutil.which("nvidia-smi") is not None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:120]
+
+
+@functools.cache
+def _warn_once(line: str) -> None:
+    print(f"warning: {line}", file=sys.stderr)
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -60,11 +98,16 @@ def has_bf16(device: torch.device) -> bool:
 
 def pick_dtype(name: str, device: torch.device) -> str:
     if name == "auto":
-        return "bfloat16" if has_bf16(device) else "float16" if device.type == "cuda" else "float32"
+        if has_bf16(device):
+            return "bfloat16"
+        return "float16" if device.type == "cuda" else "float32"
     if name not in DTYPES:
         raise InputError(f"dtype must be auto or one of {', '.join(DTYPES)}, not {name!r}")
     if name == "bfloat16" and device.type == "cuda" and not has_bf16(device):
         raise InputError("this GPU has no bfloat16; use --dtype=float16")
+    if name != "float32" and device.type == "mps":
+        _warn_once(f"in {name}, attention on MPS can see later tokens. Going on in float32.")
+        return "float32"
     return name
 
 
@@ -96,14 +139,19 @@ def _memory(device: torch.device) -> int:
 
 def activation_budget(device: torch.device) -> float:
     """Bytes that one micro-batch may keep for its backward pass."""
-    return 0.6 * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else CPU_ACTIVATIONS
+    if device.type != "cuda":
+        return CPU_ACTIVATIONS
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # ours to reuse
+    return _GPU_SHARE * (free + cached)
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system, only to fault them in again next step."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold, mmap_max = -1, -4  # the options' numbers in malloc.h
+        mallopt(trim_threshold, 2**31 - 1)  # the largest int: never trim
         mallopt(mmap_max, 0)
 
 
@@ -119,7 +167,7 @@ def can_compile(device: torch.device, say: Callable[[str], None]) -> bool:
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:120]
+        cause = _first_line(error)
         say(f"training eagerly: torch.compile needs a working C++ compiler, and Triton on CUDA ({cause})")
         return False
     return True

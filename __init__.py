@@ -1,0 +1,56 @@
+"""The scripts as a package: `from layershuffle import checkpoint, train`.
+
+They import each other by flat names (`import model`), which may be the user's too. So in the package each gets an
+`__import__` of its own, which reads `model` as `layershuffle.model`. The config files that they run inherit it.
+"""
+
+import builtins
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_HERE = Path(__file__).resolve().parent
+_MODULES = {path.stem for path in _HERE.glob("*.py")} - {"__init__"}
+
+
+def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
+    if level == 0 and name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    return builtins.__import__(name, globals, locals, fromlist, level)
+
+
+def _running_flat() -> bool:
+    """Whether this process has these same files under their flat names, as one that runs a script does."""
+    file = getattr(sys.modules.get("cli"), "__file__", None)
+    return file is not None and Path(file).resolve().parent == _HERE
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        if _running_flat():  # a second copy of `programs` would keep its own samplers
+            sys.modules[self.name] = importlib.import_module(Path(self.path).stem)
+        else:
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+            super().exec_module(module)
+
+
+class _Finder:
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, name = fullname.rpartition(".")
+        if package != __name__ or name not in _MODULES:
+            return None
+        return importlib.util.spec_from_loader(fullname, _Loader(fullname, str(_HERE / f"{name}.py")))
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`import layershuffle` is enough for `layershuffle.train`, and loads torch only then."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import(name)
+
+
+sys.meta_path.insert(0, _Finder())
