@@ -4,9 +4,12 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,8 @@ FORMAT_VERSION = 1
 SPLITS = ("train", "val", "test")
 FILES = [f"{split}.bin" for split in SPLITS] + ["meta.json"]
 STRETCH = 1024  # tokens in each stretch of a slice
+_CHUNK = 2**20  # tokens, or bytes of them, to take at a time, which bounds memory
+_PASSAGE = 50  # characters; a match this long is not chance
 
 Works = list[tuple[str, str]]  # (title, text)
 
@@ -29,13 +34,50 @@ def folder(name: str) -> Path:
     return Path("data") / name
 
 
+def _starts(chunks: Iterable[np.ndarray], sizes: list[int], tokenizer: Tokenizer) -> list[int]:
+    """For works of these sizes, the token that holds each one's first byte. It may begin in the work before."""
+    first_bytes = np.cumsum([0, *sizes])[:-1]
+    starts, total = np.zeros(len(sizes), np.int64), 0
+    for tokens in chunks:
+        token_ends = total + tokenizer.token_bytes[tokens].cumsum(dtype=np.int64)
+        starts += token_ends.searchsorted(first_bytes, side="right")
+        total = token_ends[-1]
+    if total != sum(sizes):
+        raise ValueError(f"works listed as {sum(sizes):,} bytes have tokens of {total:,}")
+    return starts.tolist()
+
+
 def encode(works: Works, tokenizer: Tokenizer) -> tuple[np.ndarray, list[dict[str, Any]]]:
     """Encode works as one string, and list each one's title, size in bytes and first token."""
     tokens = tokenizer.encode("".join(text for _, text in works))
     sizes = [len(text.encode()) for _, text in works]
-    token_ends = tokenizer.token_bytes.astype(np.uint32)[tokens].cumsum(dtype=np.uint32)
-    starts = token_ends.searchsorted(np.cumsum([0, *sizes[:-1]], dtype=np.uint32), side="right").tolist()
+    starts = _starts((tokens[i : i + _CHUNK] for i in range(0, len(tokens), _CHUNK)), sizes, tokenizer)
     return tokens, [{"title": w[0], "bytes": n, "start": s} for w, n, s in zip(works, sizes, starts, strict=True)]
+
+
+def _fingerprint(checksums: list[str], tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(json.dumps([*checksums, tokenizer.spec], sort_keys=True).encode()).hexdigest()
+
+
+def _fingerprint_of(splits: dict[str, Works], tokenizer: Tokenizer) -> str:
+    """The fingerprint that these would have once stored."""
+    checksums = [hashlib.sha256(encode(splits[split], tokenizer)[0].data).hexdigest() for split in SPLITS]
+    return _fingerprint(checksums, tokenizer)
+
+
+def _overlap(train: Works, held_out: Works) -> float:
+    """The share of the held-out characters that train has too, as a whole line or in a longer passage."""
+    text, line = "".join(text for _, text in held_out), re.compile(r".+\n?")
+    known = np.zeros(len(text), bool)
+    shared_lines = set(line.findall(text)).intersection(match[0] for _, work in train for match in line.finditer(work))
+    for match in line.finditer(text):
+        known[match.start() : match.end()] = match[0] in shared_lines
+    # Train is cut into passages end to end, and each is looked for at every place in the held-out text.
+    passages = {hash(work[i : i + _PASSAGE]) for _, work in train for i in range(0, len(work), _PASSAGE)}
+    for i in range(len(text) - _PASSAGE + 1):
+        if hash(text[i : i + _PASSAGE]) in passages:
+            known[i : i + _PASSAGE] = True
+    return float(known.mean())
 
 
 def write(name: str, splits: dict[str, Works], tokenizer: Tokenizer) -> dict[str, Any]:
@@ -46,7 +88,7 @@ def write(name: str, splits: dict[str, Works], tokenizer: Tokenizer) -> dict[str
     try:
         for split in SPLITS:
             tokens, works = encode(splits[split], tokenizer)
-            if len(tokens) < 2:
+            if len(tokens) < 2 and (works or split != "test"):  # a dataset may have no test split
                 raise InputError(f"the text is too short: its {split} part has under 2 tokens; give more text")
             (staging / f"{split}.bin").write_bytes(tokens.data)
             meta[f"{split}_bytes"], meta[f"{split}_tokens"] = sum(work["bytes"] for work in works), len(tokens)
@@ -64,11 +106,23 @@ def write(name: str, splits: dict[str, Works], tokenizer: Tokenizer) -> dict[str
 
 def move_in(path: Path) -> None:
     """Finish a write, ours or one that was cut off. The user's other files in the folder stay."""
-    if (path / ".ready").exists():
+    ready = path / ".ready"
+    if not ready.exists():
+        return
+    try:
         for file in FILES:
             with contextlib.suppress(FileNotFoundError):
-                os.replace(path / ".ready" / file, path / file)
-        shutil.rmtree(path / ".ready", ignore_errors=True)
+                os.replace(ready / file, path / file)
+    except PermissionError as error:  # Windows does not replace a file that is open
+        outcome = f"the rest of the new dataset waits in {ready}"
+        if (ready / FILES[0]).exists():  # nothing has moved yet, so the write can be called off
+            shutil.rmtree(ready.rename(path / f".staging-{uuid.uuid4().hex}"))
+            outcome = "the dataset is unchanged"
+        raise InputError(
+            f"cannot replace {path / file}: it is read-only, or open in a run or another program; {outcome}. "
+            "Close that program and try again, or choose another --dataset"
+        ) from error
+    shutil.rmtree(ready, ignore_errors=True)
 
 
 def exists(name: str) -> bool:
@@ -91,21 +145,37 @@ class Dataset:
                 raise InputError(f"{path} has format {version}, newer than this code reads; upgrade layershuffle")
             self.tokenizer = Tokenizer(self.meta["tokenizer"])
             self.files = {split: open(path / f"{split}.bin", "rb") for split in SPLITS}
-            for split, file in self.files.items():
-                digest = hashlib.sha256()
-                while chunk := file.read(2**20):
-                    digest.update(chunk)
-                if digest.hexdigest() != self.meta[f"{split}_sha256"]:
-                    raise ValueError(f"{split}.bin does not match its checksum")
+            if self.meta["vocab_size"] != self.tokenizer.vocab_size:
+                raise ValueError("vocab_size in meta.json does not match the tokenizer")
+            for split in SPLITS:
+                self._check(split)
         except InputError:
             raise
-        except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+        except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
             raise InputError(f"the dataset in {path} is damaged ({error}); run prepare.py for it again") from error
-        identity = [self.meta[f"{split}_sha256"] for split in SPLITS] + [self.tokenizer.spec]
-        self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        self.fingerprint = _fingerprint([self.meta[f"{split}_sha256"] for split in SPLITS], self.tokenizer)
+
+    def _check(self, split: str) -> None:
+        """Scores are divided by meta.json's counts, so work them out again from the tokens."""
+        file, digest = self.files[split], hashlib.sha256()
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+        if digest.hexdigest() != self.meta[f"{split}_sha256"]:
+            raise ValueError(f"{split}.bin does not match its checksum")
+        file.seek(0)
+        chunks = (np.frombuffer(chunk, np.uint16) for chunk in iter(lambda: file.read(_CHUNK), b""))
+        listed = self.meta[f"{split}_works"]
+        sizes = [work["bytes"] for work in listed]
+        starts = _starts(chunks, sizes, self.tokenizer)
+        works = [work | {"title": str(work["title"]), "start": i} for work, i in zip(listed, starts, strict=True)]
+        for key, value in {"works": works, "bytes": sum(sizes), "tokens": file.tell() // 2}.items():
+            if self.meta[f"{split}_{key}"] != value:
+                raise ValueError(f"{split}_{key} in meta.json does not match {split}.bin")
 
     def tokens(self, split: str) -> np.ndarray:
         """A new mapping on each call: one that is kept would come to hold the whole file in memory."""
+        if not self.meta[f"{split}_tokens"]:
+            raise InputError(f"the dataset {self.name} has no {split} split; score val, or another text")
         return np.memmap(self.files[split], np.uint16, mode="r")
 
 
@@ -124,7 +194,7 @@ def shuffled_starts(size: int, step: int, seed: int, epoch: int) -> np.ndarray:
 def epoch_windows(tokens: np.ndarray, length: int, numbers: range, seed: int) -> np.ndarray:
     """These rows of an endless series. Each epoch cuts the text, as a ring, at new places, and shuffles the pieces."""
     step = length - 1  # a window's last token is only a target, so the next piece begins with it
-    count = -(-len(tokens) // step)
+    count = math.ceil(len(tokens) / step)
     starts = np.array([shuffled_starts(len(tokens), step, seed, n // count)[n % count] for n in numbers])
     return tokens[(starts[:, None] + np.arange(length)) % len(tokens)].astype(np.int64)
 
@@ -133,7 +203,7 @@ def spread(tokens: np.ndarray, count: int) -> np.ndarray:
     """A fixed slice of `count` tokens (0 is all): equal stretches, evenly spaced over the text."""
     if not 0 < count < len(tokens):
         return tokens
-    n = -(-count // STRETCH)
+    n = math.ceil(count / STRETCH)
     stretches = []
     for i in range(n):
         start, end = count * i // n, count * (i + 1) // n

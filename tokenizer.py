@@ -13,11 +13,16 @@ GPT2_PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|
 GPT4_PATTERN = (  # keeps line ends with the punctuation before them, which saves many tokens on verse
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
+# GPT-4's, with combining marks and the two joiners counted as letters, so that a Hindi or Persian word stays whole.
+WHOLE_WORD_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{M}\p{N}]?+[\p{L}\p{M}\u200c\u200d]+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 MAX_VOCAB = 2**16  # tokens are stored as uint16
 LEARN_FROM = 8_000_000  # characters; a longer text is sampled evenly, which bounds time and memory
 
-# Both libraries choke on one huge word or run of spaces, so they get the text in pieces. A cut
-# between a word and the space after it changes no token. Only 4,096 characters without one force a cut.
+# Both libraries choke on one huge word or run of spaces, so they get the text in pieces. A piece ends
+# between a word and the space or line end after it. Only 4,096 characters without one force a cut elsewhere.
 PIECE = re.compile(r".{1,4096}\Z|.{1,4096}(?<=\S)(?=[ \n])|.{1,4096}", re.DOTALL)
 
 

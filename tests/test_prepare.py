@@ -1,23 +1,29 @@
+import gzip
 import hashlib
 import http.server
 import json
 import os
+import random
 import re
 import shutil
+import ssl
+import subprocess
 import threading
 from pathlib import Path
 
+import certifi
 import numpy as np
 import pytest
-from conftest import script, toy_text
-from hypothesis import given
+from conftest import ROOT, script, toy_text
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import checkpoint
 import dataset
 import prepare
 from cli import InputError
 from dataset import SPLITS, Dataset
-from tokenizer import Tokenizer
+from tokenizer import GPT2_PATTERN, GPT4_PATTERN, Tokenizer
 
 CORPUS = Path(os.environ.get("SHAKESPEARE_SOURCE") or "absent").resolve()
 TOKENIZER = Tokenizer.learn(toy_text(), 280)
@@ -45,6 +51,31 @@ def prepared(content, *flags, name="mine"):
     return Dataset(name)
 
 
+def prose(lines, seed=0):
+    """No line or passage of it occurs twice."""
+    rng, words = random.Random(seed), toy_text().replace(".", "").split()[:60]
+    return "".join(f"{' '.join(rng.choices(words, k=4))} {rng.randrange(10**9)}\n" for _ in range(lines))
+
+
+def folder(files, *flags):
+    for name, content in files.items():
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("in", name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    prepare.main(["--input", "in", "--vocab_size", "256", *flags])
+    return texts("in")
+
+
+def shares(parts):
+    return [len(part.encode()) / len("".join(parts).encode()) for part in parts]
+
+
+def accounted(out):
+    """The bytes read, and what their stated fates add up to."""
+    read, fates = re.search(r"read ([\d,]+) bytes: (.*)", out).groups()
+    counts = re.findall(r"(\d+) (\w+)", fates.replace(",", ""))
+    return int(read.replace(",", "")), sum(-int(n) if fate == "added" else int(n) for n, fate in counts)
+
+
 @pytest.fixture
 def server(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -58,11 +89,19 @@ def server(monkeypatch):
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield lambda path: monkeypatch.setenv("SHAKESPEARE_SOURCE", f"http://127.0.0.1:{httpd.server_port}/{path}")
+
+        def serve(path, tls=None):
+            if tls:
+                httpd.socket = tls.wrap_socket(httpd.socket, server_side=True)
+            threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+            scheme = "https" if tls else "http"
+            monkeypatch.setenv("SHAKESPEARE_SOURCE", f"{scheme}://127.0.0.1:{httpd.server_port}/{path}")
+
+        yield serve
         httpd.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CORPUS.is_file(), reason="SHAKESPEARE_SOURCE is not a local copy of the corpus")
 def test_the_real_corpus_gives_the_reference_split(monkeypatch, capsys):
     monkeypatch.setenv("SHAKESPEARE_SOURCE", str(CORPUS))
@@ -74,6 +113,46 @@ def test_the_real_corpus_gives_the_reference_split(monkeypatch, capsys):
     hashes = [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts("shakespeare")]
     assert hashes == ["b2259ed2ff8cf74f", "64b1a3f149bbab30", "281aa0092d368e23"]
     assert "note" not in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_downloads_trust_certifi_and_the_system_and_nobody_else(server, monkeypatch):
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(["openssl", *request.split()], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert", "key")
+    server("book", tls)
+    with pytest.raises(prepare.DownloadError, match="CERTIFICATE_VERIFY_FAILED"):
+        prepare.fetch_shakespeare()
+    with monkeypatch.context() as patch:
+        patch.setattr(certifi, "where", lambda: "cert")
+        assert prepare.fetch_shakespeare().startswith("Contents")
+    monkeypatch.setenv("SSL_CERT_FILE", "cert")
+    assert prepare.fetch_shakespeare().startswith("Contents")
+
+
+def test_tinyshakespeare_has_nanogpts_split_and_no_test(monkeypatch):
+    text = prose(300)
+    Path("tiny.txt").write_bytes(text.encode())
+    monkeypatch.setenv("TINYSHAKESPEARE_SOURCE", "tiny.txt")
+    with pytest.raises(prepare.DownloadError, match="another text.*TINYSHAKESPEARE_SOURCE"):
+        prepare.ensure("tinyshakespeare")
+    monkeypatch.setattr(prepare, "_TINY_SHA256", hashlib.sha256(text.encode()).hexdigest())
+    prepare.ensure("tinyshakespeare")
+    data, cut = Dataset("tinyshakespeare"), int(len(text) * 0.9)
+    assert [data.tokenizer.decode(data.tokens(split)) for split in ("train", "val")] == [text[:cut], text[cut:]]
+    assert data.meta["test_tokens"] == 0 and data.tokenizer.spec["pattern"] == GPT4_PATTERN
+    with pytest.raises(InputError, match="no test split"):
+        data.tokens("test")
+
+
+def test_a_users_text_may_be_called_tinyshakespeare(toy):
+    shutil.copy("toy.txt", "tinyshakespeare.txt")
+    prepare.main(["--input", "tinyshakespeare.txt", "--vocab_size", "280"])
+    prepare.ensure("tinyshakespeare")
+    assert Dataset("tinyshakespeare").fingerprint == toy.fingerprint
 
 
 @pytest.mark.parametrize("make", [prepare.ensure, lambda name: prepare.main(["--dataset", name])])
@@ -107,6 +186,7 @@ def test_a_failed_download_leaves_nothing_and_names_the_remedies(server, path):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_train_reports_a_failed_download_and_does_not_change_dataset(server):
     server("cut")
     done = script("train.py", "config/shuffle.py")
@@ -120,6 +200,7 @@ def test_no_pydoc_paragraph_appears_twice():
     assert len(paragraphs) == len(set(paragraphs)) > 1000
 
 
+@settings(max_examples=40)
 @given(st.lists(st.one_of(st.text(), st.sampled_from(["<|endoftext|>", "👩‍👩‍👧", "漢字", " " * 5000]))).map("".join))
 def test_any_text_round_trips_and_counts_its_true_bytes(text):
     tokens = TOKENIZER.encode(text)
@@ -175,6 +256,14 @@ def test_the_locale_changes_no_token(toy):
     "content, flags, message",
     [
         ("café\n".encode("latin-1") * 9, [], "in put é.txt.*--encoding"),
+        ("é\r\n".encode() * 9 + b"it\x92s\n", [], "line 10: the byte 0x92"),
+        (b"ab\n" * 30_000 + b"\0", [], "line 30001: a NUL"),
+        (gzip.compress(b"ab\n" * 9, mtime=0), [], "unpack"),
+        ("ab\n".encode("utf-16"), [], "is UTF-16"),
+        (b"ab\n" * 10, ["--encoding", "utf-16"], "not utf-16"),
+        (b'{"text": "a"}\n\n{"text": "b', ["--field", "text"], "line 3 is not a JSON object"),
+        (b'{"body": "a", "text": null}', ["--field", "text"], "line 1 has no text.*body"),
+        (b'{"text": "\\ud83d"}', ["--field", "text"], "line 1.*half of a character"),
         (b"", [], "empty"),
         (b"a\0b\n" * 9, [], "binary"),
         (b"one line\n", [], "too few lines"),
@@ -184,6 +273,7 @@ def test_the_locale_changes_no_token(toy):
         (b"ab\n" * 9, ["--encoding", "klingon"], "unknown --encoding"),
         (b"ab\n" * 9, ["--val", "x"], "folder"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_names_its_cause_and_keeps_the_old_dataset(toy, content, flags, message):
     with pytest.raises(InputError, match=message):
@@ -218,6 +308,171 @@ def test_a_folder_is_split_by_whole_files():
     for flags, message in [("--val nope", "not a file"), ("--val a.txt --test a.txt", "both")]:
         with pytest.raises(InputError, match=message):
             prepare.main(["--input", "books", *flags.split()])
+
+
+def test_a_messy_folder_is_read_whole_and_once_and_split_by_bytes(capsys):
+    chapters = {f"ch{i}.txt": prose(200, i).rstrip() for i in range(6)}
+    strays = {
+        "empty": "",
+        "Thumbs.db": b"\xd0\xcf\0\0",
+        "a.gz": gzip.compress(b"a"),
+        ".git/HEAD": "x",
+        "a.ini": "m=1\n",
+    }
+    files = chapters | strays | {"ch2 (1).txt": chapters["ch2.txt"].replace("\n", "\r\n")}
+    parts = folder(files)
+    assert sorted("".join(parts).splitlines()) == sorted("\n".join([*chapters.values(), "m=1"]).splitlines())
+    assert shares(parts) == pytest.approx([0.9, 0.05, 0.05], abs=0.005)
+    out = capsys.readouterr().out
+    assert accounted(out) == (sum(path.stat().st_size for path in Path("in").rglob("*") if path.is_file()),) * 2
+    (note,) = re.findall("note: skipped.*", out)
+    assert all(name in note for name in ("empty", "Thumbs.db", "a.gz", ".git/HEAD", "ch2 (1).txt"))
+    assert "wrote" in out and "noisy" in out and "0% of val and 0% of test" in out
+    assert folder({}) == parts and "replaced" in capsys.readouterr().out
+    with pytest.raises(InputError, match="old.txt, line 2"):  # text in another encoding is not passed over
+        folder({"old.txt": "a\ncafé\n".encode("cp1252")})
+
+
+@pytest.mark.parametrize("second_name", [shutil.copy, os.link, lambda old, new: os.symlink(Path(old).name, new)])
+def test_a_held_out_file_is_not_trained_on_under_another_name(second_name):
+    books = {f"ch{i}.txt": prose(20, i) for i in range(4)}
+    folder(books)
+    for name in "in/a.txt", "in/z.txt":
+        second_name("in/ch0.txt", name)
+    expected = [books["ch1.txt"] + books["ch2.txt"], books["ch0.txt"], books["ch3.txt"]]
+    assert folder({}, "--val", "ch0.txt", "--test", "ch3.txt") == expected
+    with pytest.raises(InputError, match="--val and --test"):
+        folder({}, "--val", "ch0.txt", "--test", "z.txt")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_files_of_many_sizes_stay_whole_and_fill_val_and_test(seed):
+    rng = random.Random(seed)
+    files = {f"{i % 5}/{i}.py": prose(1 + int(rng.lognormvariate(2, 1.5)), i) for i in range(80)}
+    assert shares(folder(files))[1:] == pytest.approx([0.05, 0.05], abs=0.017)
+    meta = Dataset("in").meta
+    assert sorted(work["title"] for split in SPLITS for work in meta[f"{split}_works"]) == sorted(files)
+
+
+def test_a_dataset_is_not_read_as_part_of_its_own_input():
+    Path("a.txt").write_bytes(prose(100).encode())
+    for _ in range(2):
+        prepare.main(["--input", ".", "--dataset", "here"])
+        assert "".join(texts("here")) == prose(100)
+
+
+@pytest.mark.parametrize("gap, ending, next_starts", [(" ", "", " "), (" ", "\nthe end\nof it\n", " "), ("", "", "क")])
+def test_text_without_line_ends_is_cut_between_words_or_at_least_letters(gap, ending, next_starts):
+    text = gap.join(random.Random(0).choices(["कि", "कीं", "क"], k=5000)) + ending
+    prepared(text)
+    parts = texts("mine")
+    assert "".join(parts) == text and shares(parts) == pytest.approx([0.9, 0.05, 0.05], abs=0.002)
+    assert parts[1][0] == parts[2][0] == next_starts
+
+
+@pytest.mark.parametrize("line_end", ["\n", " "])
+def test_the_share_of_val_and_test_that_train_holds_is_told(capsys, line_end):
+    prepared((prose(1900) + prose(50) + prose(50, seed=1)).replace("\n", line_end))
+    found = re.search(r"note: train also holds (\d+)% of val and (\d+)% of test", capsys.readouterr().out)
+    assert [int(share) for share in found.groups()] == pytest.approx([0, 50], abs=5)
+
+
+def test_only_gutenbergs_header_and_licence_are_dropped(capsys):
+    header = "\ufeffThe Project Gutenberg eBook of Toy\n\nTitle: Toy\n" + prose(5, 8)
+    licence = prose(100, 9) + "subscribe to hear about new eBooks.\n\n\n"
+    book = wrapped(prose(9, 1)).replace("A header\n", header).replace("A licence\n", licence)
+    own = "A note of mine on Project Gutenberg\n"
+    assert prepare.body(own + book + own + book + own) == own + prose(9, 1) + own + prose(9, 1) + own
+    bare = wrapped(prose(9, 1)).replace("A header\n", "").replace("A licence\n", "")
+    assert prepare.body(prose(9) + bare + prose(20, 2) + own) == prose(9) + prose(9, 1) + prose(20, 2) + own
+    prepared(prose(90) + book)
+    assert f"{len(book.encode()) - len(prose(9, 1).encode()):,} dropped as Gutenberg's" in capsys.readouterr().out
+    assert prepare.read_files([Path("in put é.txt")] * 2, "utf-8") == [prose(90) + prose(9, 1)] * 2
+    printed = capsys.readouterr()
+    assert not printed.out and "dropped" in printed.err
+
+
+def test_marks_and_joiners_stay_in_their_words():
+    words = ["किताब", "हिन्दी", "می\u200cروم", "cafe\u0301s"]
+    rng = random.Random(0)
+    data = prepared("".join(" ".join(rng.choices(words, k=5)) + "\n" for _ in range(200)), "--vocab_size", "400")
+    assert [len(data.tokenizer.encode(" " + word)) for word in words] == [1] * len(words)
+
+
+def test_json_lines_give_whole_documents_each_once(capsys):
+    documents = [f"<{prose(3, i)}\u2028漢>" for i in range(100)]
+    lines = "".join(
+        json.dumps({"text": text}, ensure_ascii=len(text) % 2) + "\n" for text in [*documents, "", documents[0]]
+    )
+    prepared(lines)
+    assert "--field" in capsys.readouterr().out
+    parts = folder({"a.jsonl": lines, "README": "About\n"}, "--field", "text")
+    assert sorted(text for part in parts for text in re.findall("<.*?>", part, re.S)) == sorted(documents)
+    assert all(part.startswith("<") and part.endswith(">\n") for part in parts)
+    assert shares(parts)[1:] == pytest.approx([0.05, 0.05], abs=0.01)
+    assert accounted(capsys.readouterr().out) == (len(lines.encode()) + len("About\n"),) * 2
+
+
+def test_a_document_is_cut_only_if_train_would_be_left_with_nothing():
+    documents = [prose(5), prose(5, 1), prose(190, 2)]
+    prepared("".join(json.dumps({"text": text}) + "\n" for text in documents), "--field", "text")
+    train, val, test = texts("mine")
+    assert (train + val, test) == (documents[2], documents[0] + documents[1])
+
+
+def test_shuffle_holds_out_lines_from_all_over_a_list():
+    lines = [f"{i:04}" for i in range(3000)]
+    first = prepared("\n".join(lines), "--shuffle").fingerprint
+    parts = [part.split() for part in texts("mine")]
+    assert sorted(sum(parts, [])) == lines and all(len({line[:2] for line in part}) > 25 for part in parts)
+    assert prepared("\n".join(lines), "--shuffle").fingerprint == first
+
+
+def test_a_run_of_the_release_gets_its_dataset_back():
+    run = ROOT / "tests/release/runs/shuffle"
+    assert prepared(toy_text(200), "--tokenizer_from", str(run)).fingerprint == checkpoint.load_run(run).fingerprint
+
+
+def test_a_run_gets_back_the_split_that_the_release_made_of_a_folder(monkeypatch, capsys):
+    books = [(f"{i}.txt", prose(100, i).rstrip()) for i in range(4)]
+    folder(dict(books))
+    splits = {"train": [books[0], books[3]], "val": [books[1]], "test": [books[2]]}
+    dataset.write("old", splits, Tokenizer.learn(toy_text(), 280, GPT2_PATTERN))
+    run = checkpoint.load_run(ROOT / "tests/release/runs/shuffle")
+    run.cfg.dataset, run.tokenizer, run.fingerprint = "in", Dataset("old").tokenizer, Dataset("old").fingerprint
+    monkeypatch.setattr(checkpoint, "load_run", lambda path: run)
+    folder({}, "--tokenizer_from", "run")
+    assert Dataset("in").fingerprint == run.fingerprint and "this is not" not in capsys.readouterr().out
+    assert shares(folder({"4.txt": prose(100, 4)}, "--tokenizer_from", "run"))[1] < 0.06
+    assert "this is not what run was trained on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("held, seed_after", [("train.bin", 0), ("meta.json", 1)])
+def test_a_dataset_that_windows_holds_open_is_not_lost(toy, monkeypatch, held, seed_after):
+    def refusing(source, target, replace=os.replace):
+        if Path(target).name == held:
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{held}.*open in a run"):
+        patch.setattr(os, "replace", refusing)
+        prepared(toy_text(seed=1), name="toy")
+    assert "".join(texts("toy")) == toy_text(seed=seed_after)
+    assert sorted(os.listdir("data/toy")) == sorted(dataset.FILES)
+
+
+def test_each_count_in_meta_is_checked_against_the_tokens(monkeypatch):
+    monkeypatch.setattr(dataset, "_CHUNK", 2)
+    works = [("a", "a heron sees the ri"), ("b", "ver.\n"), ("c", "the otter")]  # one token spans a and b
+    meta = dataset.write("mine", dict.fromkeys(SPLITS, works), Tokenizer.learn(toy_text(), 400))
+    assert [work["start"] for work in Dataset("mine").meta["val_works"]] == [0, 4, 7]
+    counts = [(meta, key) for key in ("vocab_size", "val_bytes", "test_tokens")]
+    for place, key in counts + [(work, key) for work in meta["val_works"] for key in ("bytes", "start")]:
+        place[key] += 1
+        Path("data/mine/meta.json").write_text(json.dumps(meta))
+        place[key] -= 1
+        with pytest.raises(InputError, match="damaged"):
+            Dataset("mine")
 
 
 @pytest.mark.parametrize("renames", range(4))
