@@ -5,6 +5,7 @@ evaluation takes a gradient step on each stretch of text once that has been pred
 """
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import GPT
-from programs import Order
 
 CACHE_TOKENS = 65_536  # more than any play; beyond it, the oldest are forgotten
 CACHE_SHARPNESS = 20.0  # multiplies the cosine between hidden states
@@ -40,24 +40,35 @@ class Cache:
 
 
 def predictions(
-    model: GPT, tokens: np.ndarray, order: Order | None, spans: Iterable[tuple[int, int, int]]
+    model: GPT, tokens: np.ndarray, order: list[int] | None, spans: Iterable[tuple[int, int, int]]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each of evaluate.windows' spans, the distributions and the tokens that they predict. Only a copy learns."""
     model = copy.deepcopy(model).eval().requires_grad_(True)
+    if model.wte.weight.device.type == "mps":  # it keeps a graph for each shape, and the cache grows at every step
+        model.cpu()
     cache = Cache(model)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, betas=(0.0, 0.99), fused=True)  # RMSprop, debiased
     config, states = model.config, model.wte.weight.new_zeros(1, 0, model.config.n_embd)
     # Under an attention window, a state depends on so few tokens that the earlier ones need not be run again.
     depth = config.n_layer if order is None else len(order)
     reach = depth * (config.window + 1) if config.window else config.block_size
+    trunk, predict = model.trunk, model.predict
+
+    def renew(x: Tensor, order: list[int] | None, n: int) -> Tensor:
+        """The trunk's states, of which only the last n are new. A pointer sees the old ones as they were."""
+        nonlocal states
+        new = trunk(x[:, -(reach + n) :], order)[:, -n:]
+        states = torch.cat([states.detach(), new], dim=1)[:, -x.size(1) :]
+        return states
+
     for start, first, end in spans:
         window = torch.from_numpy(tokens[start:end].astype(np.int64)).to(model.wte.weight.device)
         idx, targets, n = window[None, :-1], window[first - start :], end - first
-        x = model.trunk(model.wte(idx[:, -(reach + n) :]), order)[:, -n:]
-        states = torch.cat([states.detach(), x], dim=1)[:, -idx.size(1) :]  # a pointer sees the old ones as they were
-        logits = model.head(states, idx=idx, last=n)[0][0]
+        # The model's own forward runs, with two of its parts cut down to the n tokens that this span scores.
+        vars(model).update(trunk=functools.partial(renew, n=n), predict=functools.partial(predict, last=n))
+        logits = model(idx, order=order)[0][0]
         with torch.no_grad():
-            probs = cache.mix(logits.softmax(dim=-1), model.norm(x[0]), targets)
+            probs = cache.mix(logits.softmax(dim=-1), model.norm(states[0, -n:]), targets)
         yield probs, targets
         optimizer.zero_grad()
         F.cross_entropy(logits, targets).backward()

@@ -1,12 +1,12 @@
 """Score a run in bits per byte, from a sliding window.
 
-python evaluate.py RUN                       # val, with the run's own order
+python evaluate.py [RUN]                     # val, with the run's own order; by default the newest run
 python evaluate.py RUN --split test --json
 python evaluate.py RUN --order 0,1,1,5       # any order
 python evaluate.py RUN --programs 16         # mean probability over 16 random orders
 python evaluate.py RUN1 RUN2                 # mean probability over several runs
 python evaluate.py RUN --adapt               # learn from the text as it is scored
-python evaluate.py RUN --input letter.txt    # any text
+python evaluate.py RUN --input a.txt b.txt   # any text
 """
 
 import argparse
@@ -37,6 +37,7 @@ from tokenizer import Tokenizer
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
 STRETCHES = 64
+_MAX_PROGRAMS = 1000
 
 
 def report_stride(cfg: Config) -> int:
@@ -68,9 +69,8 @@ def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int)
             rows[row, : end - start] = tokens[start:end]
             scored[row, first - start - 1 : end - start - 1] = True
         idx, keep = torch.from_numpy(rows).to(device), torch.from_numpy(scored).to(device)
-        last = T - int(scored[0].argmax())  # no row scores an earlier position than the first row does
-        logits, _ = model.head(model.trunk(model.wte(idx[:, :-1]), order), idx=idx[:, :-1], last=last)
-        nats: Tensor = torch.nn.functional.cross_entropy(logits[keep[:, -last:]], idx[:, 1:][keep], reduction="none")
+        logits, _ = model(idx[:, :-1], order=order)
+        nats: Tensor = torch.nn.functional.cross_entropy(logits[keep], idx[:, 1:][keep], reduction="none")
         bits[batch[0][1] : batch[-1][2]] = nats.cpu().numpy() / math.log(2)
     return bits
 
@@ -114,17 +114,18 @@ def per_work(bits: np.ndarray, works: list[dict[str, Any]]) -> dict[str, float]:
 def chosen_orders(run: checkpoint.Run, args: argparse.Namespace) -> list[Order]:
     if args.programs is None:
         return [run.order if args.order is None else programs.parse(args.order, run.cfg.n_layer)]
-    if args.programs < 1 or args.seed < 0:
-        raise InputError("--programs must be at least 1, and --seed at least 0")
+    if not 1 <= args.programs <= _MAX_PROGRAMS or args.seed < 0:
+        raise InputError(f"--programs must be at least 1 and at most {_MAX_PROGRAMS:,}, and --seed at least 0")
+    programs._restore(run.sampler_file)
     return programs.ensemble(run.cfg, args.programs, args.seed)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a checkpoint")
+    parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or a checkpoint (default: the newest)")
     text, how = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
-    text.add_argument("--split", choices=["val", "test"], help="a split of the run's dataset (default: val)")
-    text.add_argument("--input", type=Path, metavar="FILE", help="score this text instead")
+    text.add_argument("--split", choices=dataset.SPLITS, help="a split of the run's dataset (default: val)")
+    text.add_argument("--input", type=Path, nargs="+", metavar="FILE", help="score these texts instead")
     parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
     how.add_argument("--order", help="block indices, such as 0,1,1,5 (default: the run's own)")
     how.add_argument("--programs", type=int, metavar="N", help="an ensemble of N orders from the run's sampler")
@@ -134,6 +135,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_intermixed_args(argv)
+    after_input = [path for path in (args.input or [])[1:] if path.suffix == ".pt" or checkpoint.locate(path) != path]
+    args.input = [path for path in args.input or [] if path not in after_input]  # as in --input FILE RUN
+    args.runs = [*args.runs, *after_input] or [checkpoint._newest()]
 
     hardware.keep_freed_memory()
     runs = [checkpoint.load_run(path, hardware.pick_device(args.device)) for path in args.runs]
@@ -141,7 +145,9 @@ def main(argv: list[str] | None = None) -> None:
     for path, other in zip(args.runs, runs, strict=True):
         if other.tokenizer.spec != run.tokenizer.spec or not (args.input or other.fingerprint == run.fingerprint):
             raise InputError(f"{path} and {args.runs[0]} were trained on different datasets; score them one at a time")
-    usual = min([report_stride(other.cfg) for other in runs] + [adapt.STRIDE] * args.adapt)
+    usual = min(report_stride(other.cfg) for other in runs)
+    if args.adapt:
+        usual = min(usual, adapt.STRIDE)
     stride = usual if args.stride is None else args.stride
     if not 1 <= stride <= context:
         raise InputError(f"--stride must be from 1 to the context, block_size={context}, not {stride}")
@@ -149,30 +155,42 @@ def main(argv: list[str] | None = None) -> None:
     orders = [order for _, order in members]
 
     if args.input:
-        source, split = str(args.input), "input"
-        tokens, works = dataset.encode([(source, prepare.read_files([args.input], args.encoding)[0])], run.tokenizer)
-        if len(tokens) < 2:
-            raise InputError(f"{source} is a single token, and the first is never scored; give a longer text")
+        source, split = ", ".join(map(str, args.input)), "input"
+        texts = zip(args.input, prepare.read_files(args.input, args.encoding), strict=True)
+        parts = [dataset.encode([(str(path), text)], run.tokenizer) for path, text in texts]
+        for tokens, (work,) in parts:
+            if len(tokens) < 2:
+                raise InputError(f"{work['title']} is a single token, and the first is never scored; give more text")
     else:
         source, split = run.cfg.dataset, args.split or "val"
         prepare.ensure(source)
         data = checkpoint.open_dataset(source, run.fingerprint)
-        tokens, works = data.tokens(split), data.meta[f"{split}_works"]
+        parts = [(data.tokens(split), data.meta[f"{split}_works"])]
+        if split == "train" and 0 < run.cfg.train_tokens < data.meta["train_tokens"]:  # only what it was trained on
+            tokens = dataset.spread(data.tokens(split), run.cfg.train_tokens)
+            size = int(run.tokenizer.token_bytes[tokens].sum())
+            parts = [(tokens, [{"title": f"the run's {len(tokens):,} tokens", "bytes": size, "start": 0}])]
 
-    scorer = functools.partial(adaptive_bits, starts=[work["start"] for work in works]) if args.adapt else token_bits
-    bits = mix([scorer(model, tokens, order, stride) for model, order in members])
+    def scored(tokens: np.ndarray, works: list[dict[str, Any]]) -> np.ndarray:
+        starts = [work["start"] for work in works]
+        scorer = functools.partial(adaptive_bits, starts=starts) if args.adapt else token_bits
+        return mix([scorer(model, tokens, order, stride) for model, order in members])
+
+    by_part = [scored(*part) for part in parts]  # each file on its own, so that none is another's context
+    by_work = {t: v for bits, (_, works) in zip(by_part, parts, strict=True) for t, v in per_work(bits, works).items()}
+    bits, tokens = np.concatenate(by_part), np.concatenate([tokens for tokens, _ in parts])
     score = bpb(bits, tokens, run.tokenizer)
     kind = "adaptive" if args.adapt else "static" if len(members) == 1 else "ensemble"
     if args.json:
         result = {"bpb": score, "kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders}
-        sizes = {"tokens": len(tokens), "bytes": sum(work["bytes"] for work in works)}
-        print(json.dumps(result | sizes | {"works": per_work(bits, works)}))
+        sizes = {"tokens": len(tokens), "bytes": int(run.tokenizer.token_bytes[tokens].sum())}
+        print(json.dumps(result | sizes | {"works": by_work}))
         return
     used = f"order {programs.show(orders[0])}" if len(orders) == 1 else f"{len(orders)} {run.cfg.program} orders"
     used = used if len(runs) == 1 else f"{len(orders)} orders of {len(runs)} runs"
     print(f"{source} {split}: {score:.4f} bpb ({kind}, stride {stride}, {used})")
-    if len(works) > 1:
-        for title, value in per_work(bits, works).items():
+    if len(by_work) > 1:
+        for title, value in by_work.items():
             print(f"  {value:.4f}  {title}")
 
 

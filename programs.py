@@ -1,19 +1,25 @@
 """Samplers: each draws the order (the post's "program") in which one step runs the blocks.
 
-To add one, write a function like those below and train with --program=ITS_NAME.
+To add one, write a function like those below, here or in a config file, and train with --program=ITS_NAME.
+It may take a third argument, `step`, counted from 0.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice, pairwise
+from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
 
 from cli import InputError
-from settings import Config
+from configurator import apply_file
+from settings import _MAX_DEPTH, Config
 
 Order = list[int]
-Sampler = Callable[[Config, Generator], Order]
+Sampler = Callable[..., Order]  # (cfg, rng), or (cfg, rng, step)
 SAMPLERS: dict[str, Sampler] = {}
 ASCENDING = {"loop_in_place", "sorted"}  # these repeat a block in place (0, 0, 1, 1), and are scored so
 
@@ -59,13 +65,24 @@ def layerdrop(cfg: Config, rng: Generator) -> Order:
     return [i for i in range(cfg.n_layer) if rng.random() >= cfg.layerdrop]
 
 
-def draw(cfg: Config, rng: Generator) -> Order:
+def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
+    """An order from the run's sampler, by default as at the last step."""
     if cfg.program not in SAMPLERS:
-        raise InputError(f"there is no program {cfg.program!r}; choose from {', '.join(SAMPLERS)}")
-    return checked([int(i) for i in SAMPLERS[cfg.program](cfg, rng)], cfg.n_layer)
+        raise InputError(f"there is no program {cfg.program!r}; define it, or choose from {', '.join(SAMPLERS)}")
+    function, step = SAMPLERS[cfg.program], cfg.max_iters - 1 if step is None else step
+    order = function(cfg, rng, step) if _takes_step(function) else function(cfg, rng)
+    return checked([int(i) for i in islice(order, _MAX_DEPTH + 1)], cfg.n_layer)
+
+
+@functools.cache
+def _takes_step(function: Sampler) -> bool:
+    third = list(inspect.signature(function).parameters.values())[2:3]
+    return any(p.name == "step" or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD) for p in third)
 
 
 def checked(order: Order, n_layer: int) -> Order:
+    if len(order) > _MAX_DEPTH:
+        raise InputError(f"an order may list at most {_MAX_DEPTH:,} blocks; give a lower max_depth or max_loops")
     for i in order:
         if not 0 <= i < n_layer:
             raise InputError(f"block index {i} is out of range; this model's blocks are 0 to {n_layer - 1}")
@@ -83,10 +100,35 @@ def show(order: Order) -> str:
     return ",".join(map(str, order))
 
 
+def _source(cfg: Config) -> str:
+    """The config file that defines the run's sampler, if one does, for the run's folder to keep."""
+    return getattr(inspect.unwrap(SAMPLERS[cfg.program]), "__globals__", {}).get("__source__", "")
+
+
+def _restore(file: Path | None) -> None:
+    """Define that sampler again, from the folder's copy."""
+    if file is None:
+        return
+    if not file.exists():
+        raise InputError(f"this run's sampler was kept in {file}, which is missing; copy it with the checkpoint")
+    apply_file(Config, file, {})
+
+
+# ---- Which orders a run is scored in ----
+
+_OWN_DRAWS = 4  # the most that are scored of a sampler's own
+_STACK_STANDS_FOR = {"loop", "loop_in_place", "shuffle", "sorted", "permute", "layerdrop"}  # as the post scores them
+
+
+def _many(cfg: Config, count: int = 1000) -> list[Order]:
+    """Draws from the first step to the last."""
+    rng = np.random.default_rng(0)
+    return [draw(cfg, rng, (cfg.max_iters - 1) * i // (count - 1)) for i in range(count)]
+
+
 def depths(cfg: Config) -> list[int]:
     """The lengths of many draws, so that a sampler need not declare how deep it goes."""
-    rng = np.random.default_rng(0)
-    return [len(draw(cfg, rng)) for _ in range(1000)]
+    return [len(order) for order in _many(cfg)]
 
 
 def looped(cfg: Config, loops: int) -> Order:
@@ -96,14 +138,34 @@ def looped(cfg: Config, loops: int) -> Order:
 
 
 def candidates(cfg: Config) -> list[Order]:
-    """The orders that a run's own is chosen from: 1, 2, ... loops, up to the depth it trains at."""
-    return [looped(cfg, loops) for loops in range(1, max(1, max(depths(cfg)) // cfg.n_layer) + 1)]
+    """The stack, looped 1, 2, ... times, up to the depth that the run trains at."""
+    most = max(1, max(depths(cfg)) // cfg.n_layer)
+    return [looped(cfg, loops) for loops in range(1, most + 1)]
 
 
 def typical(cfg: Config) -> Order:
     """The candidate that is scored during training: the one at half the greatest depth."""
     orders = candidates(cfg)
     return orders[(len(orders) - 1) // 2]
+
+
+def _own_draws(cfg: Config) -> list[Order]:
+    """A few orders that the sampler draws at the end of training, unless the looped stack can stand for them."""
+    if cfg.program in _STACK_STANDS_FOR and SAMPLERS[cfg.program].__module__ == __name__:
+        trained = {pair for order in _many(cfg) for pair in pairwise(order)}
+        if trained >= set(pairwise(range(cfg.n_layer))):  # or else it has been edited, and never runs the stack
+            return []
+    rng = np.random.default_rng(0)
+    distinct = dict.fromkeys(tuple(draw(cfg, rng)) for _ in range(4 * _OWN_DRAWS))
+    return [list(order) for order in distinct][:_OWN_DRAWS]
+
+
+def _to_score(cfg: Config) -> list[Order]:
+    """The orders that choose the checkpoint. At the end, all the candidates compete with them."""
+    if cfg.eval_order:
+        return [parse(cfg.eval_order, cfg.n_layer)]
+    usual = typical(cfg)
+    return [usual, *(order for order in _own_draws(cfg) if order != usual)]
 
 
 def ensemble(cfg: Config, count: int, seed: int = 0) -> list[Order]:

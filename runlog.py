@@ -1,22 +1,31 @@
-"""A run's folder, and what a person reads of it: the progress bar, log.csv and curves.png."""
+"""A run's folder, and its account of itself: the code that trained it, the progress bar, log.csv and curves.png."""
 
+import ast
+import contextlib
 import csv
+import functools
+import hashlib
 import itertools
 import math
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import filelock
 from tqdm import tqdm
 
-from cli import CHECKOUT, HERE, InputError, command, write_atomically
+from cli import CHECKOUT, HERE, InputError, command
 from settings import Config
 
 RUN_FILES = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "switches.png", "maps.png")
 COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb")
+# These cannot move a score, or do so only through the keys and the dataset, which a run keeps anyway.
+_NOT_DIGESTED = {"adapt", "cli", "configurator", "hardware", "prepare", "runlog", "sample", "settings", "tokenizer"}
 
 
 def refuse_taken(cfg: Config) -> None:
@@ -45,6 +54,18 @@ def new_folder(cfg: Config, files: list[Path]) -> Path:
     return path
 
 
+@contextlib.contextmanager
+def _only_writer(folder: str) -> Iterator[None]:
+    """Hold a run's folder. The system lets go of it when the process ends, however it ends."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(Path(folder) / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{folder} is in use by another training; wait for it, or give another --out_dir") from None
+    with held:
+        yield
+
+
 def resume_command(out_dir: str, ranks: int) -> str:
     launcher = f"torchrun --nproc_per_node={ranks} --no-python " if ranks > 1 else ""
     return launcher + command("train", "--init_from=resume", f"--out_dir={out_dir}")
@@ -58,10 +79,70 @@ def code_commit() -> str:
 
     try:
         if CHECKOUT:
-            return git("rev-parse", "--short=10", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "--", "*.py"))
+            commit = git("rev-parse", "--short=10", "HEAD")
+            return f"{commit}-dirty" if git("status", "--porcelain", "--", "*.py") else commit
     except (OSError, subprocess.CalledProcessError):
         pass
     return "unknown"
+
+
+def _code(cfg: Config, files: list[Path]) -> dict[str, str]:
+    """A digest of each file of code that trains this run: train.py, config files with code, and what they import."""
+    skipped = _NOT_DIGESTED if cfg.spectral else _NOT_DIGESTED | {"spectral"}
+    sources: dict[Path, _Source] = {}
+    todo = [HERE / "train.py", *files]
+    for path in todo:
+        source = _parse(path.read_bytes())
+        if source.has_functions or path not in files:
+            sources[path] = source
+        for name in sorted(source.imports - skipped):
+            places = [folder / f"{name.replace('.', '/')}.py" for folder in (HERE, path.parent)]
+            todo += [place for place in places if place.is_file() and place not in todo][:1]
+
+    # Of the samplers, only the run's counts, and any that other code names.
+    samplers = [entry for source in sources.values() for entry in source.samplers.items()]
+    named = {cfg.program, f"{cfg.program}_"}.union(*(source.names for source in sources.values()))
+    for _ in samplers:  # one may call another, which calls a third
+        named.update(*[part.names for name, part in samplers if name in named])
+
+    digests = {}
+    for path, source in sources.items():
+        used = [part.meaning for name, part in source.samplers.items() if name in named]
+        digests[path.name] = hashlib.sha256(repr([source.meaning, used]).encode()).hexdigest()[:8]
+    return dict(sorted(digests.items()))
+
+
+class _Source:
+    """What a piece of code says, names and imports. Its samplers are kept apart, each as a piece of its own."""
+
+    def __init__(self, tree: ast.Module | ast.FunctionDef) -> None:
+        nodes = list(ast.walk(tree))
+        self.has_functions = any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes)
+        self.imports = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        self.imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
+        self.samplers: dict[str, _Source] = {}
+        for node in list(tree.body):
+            if isinstance(node, ast.FunctionDef) and "sampler" in map(ast.unparse, node.decorator_list):
+                self.samplers[node.name] = _Source(node)
+                tree.body.remove(node)
+        self.names = {getattr(node, kind, "") for node in ast.walk(tree) for kind in ("id", "attr")}
+        given = [node.value for node in nodes if isinstance(node, ast.keyword)]  # as in replace(cfg, program="loop")
+        self.names |= {node.value for node in given if isinstance(node, ast.Constant)}
+        self.meaning = repr(_meaning(tree))
+
+
+@functools.cache
+def _parse(code: bytes) -> _Source:
+    return _Source(ast.parse(code))
+
+
+def _meaning(node: object) -> object:
+    """A syntax tree less its docstrings, and less the empty fields that come and go with Python's version."""
+    if isinstance(node, list):
+        return [_meaning(n) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
+    if isinstance(node, ast.AST):
+        return type(node).__name__, {k: _meaning(v) for k, v in ast.iter_fields(node) if v not in (None, [])}
+    return node
 
 
 def clocks() -> tuple[float, float]:
@@ -79,6 +160,10 @@ class Stats:
     seconds: float = 0.0
     cpu_seconds: float = 0.0  # summed over threads; other work on the machine barely moves it
     since: tuple[float, float] = field(default_factory=clocks)
+    code: dict[str, str] = field(default_factory=dict)
+    changes: list[dict[str, Any]] = field(default_factory=list)  # to keys or code, on resuming
+    hardware: str = ""
+    fine_tuned_from: str = ""
 
     def now(self) -> dict[str, Any]:
         totals = asdict(self)
@@ -87,28 +172,68 @@ class Stats:
         return totals
 
 
+def _read_rows(path: Path) -> tuple[list[dict[str, float]], int]:
+    """A log's rows, and how many more could not be read: a kill can cut one short, and a spreadsheet garble all."""
+    rows, unread = [], 0
+    with contextlib.suppress(OSError, csv.Error):
+        for cells in csv.DictReader(path.read_text("utf-8-sig", "replace").splitlines()):
+            try:
+                row = {name: float(cell) for name, cell in cells.items() if cell != ""}
+                rows.append(row | {"step": row["step"]})
+            except (ValueError, TypeError, KeyError):
+                unread += 1
+    return rows, unread
+
+
 def read_log(folder: Path) -> list[dict[str, float]]:
-    with open(folder / "log.csv", newline="") as file:
-        return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+    return _read_rows(folder / "log.csv")[0]
 
 
 class Log:
-    """Writes log.csv, and shows a bar on a terminal and plain lines elsewhere."""
+    """Writes log.csv, which never stops a run, and shows a bar on a terminal and plain lines elsewhere."""
 
     def __init__(self, cfg: Config, step: int) -> None:
         self.cfg, self.path = cfg, Path(cfg.out_dir) / "log.csv"
-        # Rows after the checkpoint are about to be made again, and a killed run may have left half of one.
-        rows = self.path.read_text().split("\n")[1:-1] if self.path.exists() else []
-        kept = [",".join(COLUMNS)] + [row for row in rows if row.strip() and int(row.partition(",")[0]) <= step]
-        write_atomically(self.path, "".join(row + "\n" for row in kept).encode())
+        rows, unread = _read_rows(self.path)
+        if unread:
+            with contextlib.suppress(OSError):
+                copy = shutil.copy(self.path, self.path.with_name(f"log-at-step-{step}.csv"))
+                print(f"note: {unread} rows of {self.path} cannot be read, and are kept only in {copy}")
+        self.rows = [row for row in rows if row["step"] <= step]  # later ones are about to be made again
+        self.columns = list(dict.fromkeys([*COLUMNS, *(name for row in self.rows for name in row)]))
+        self.behind = False  # the file, after a write that failed
+        self._store(whole=True)
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         self.bar = tqdm(total=cfg.max_iters, initial=step, bar_format=layout, disable=not sys.stderr.isatty())
         self.first: tuple[int, float] | None = None
         self.score = ""
 
-    def write(self, step: int, loss: float, depth: int, scores: tuple[float, float] | None) -> None:
-        with open(self.path, "a") as file:
-            file.write(",".join(map(str, (step, loss, depth, *(scores or ("", ""))))) + "\n")
+    def write(self, step: int, loss: float, depth: int, scores: tuple[float, float] | None, **more: float) -> None:
+        row = more | {"step": step, "loss": loss, "depth": depth}
+        if scores:
+            row["train_bpb"], row["val_bpb"] = scores
+        self._add(row)
+
+    def _add(self, row: dict[str, float]) -> None:
+        self.rows.append(row)
+        new = [name for name in row if name not in self.columns]
+        self.columns += new
+        self._store(whole=self.behind or bool(new))
+
+    def _store(self, whole: bool) -> None:
+        """Write the file anew, or append the last row."""
+        try:
+            with open(self.path, "w" if whole else "a", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, self.columns, lineterminator="\n")
+                if whole:
+                    writer.writeheader()
+                for row in self.rows if whole else self.rows[-1:]:
+                    writer.writerow({name: str(value).removesuffix(".0") for name, value in row.items()})
+            self.behind = False
+        except OSError as error:
+            if not self.behind:
+                print(f"note: cannot write {self.path} ({error.strerror}); it will catch up once it is free")
+            self.behind = True
 
     def show(self, step: int, loss: float, scores: tuple[float, float] | None) -> None:
         if scores:
@@ -133,11 +258,15 @@ def draw_curves(folder: Path) -> None:
     rows = read_log(folder)
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    left.plot([row["step"] for row in rows], [row["loss"] for row in rows], lw=1)
+    trained = [row for row in rows if "loss" in row]
+    left.plot([row["step"] for row in trained], [row["loss"] for row in trained], lw=1)
     left.set(xlabel="step", ylabel="nats per token", title="training loss (dropout on, that step's order)")
-    scored = [row for row in rows if "val_bpb" in row]
+    scored = [row for row in rows if "train_bpb" in row and "val_bpb" in row]
     for split in "train", "val":
         right.plot([row["step"] for row in scored], [row[f"{split}_bpb"] for row in scored], "o-", label=split)
     right.set(xlabel="step", ylabel="bits per byte", title="averaged weights (dropout off)")
     right.legend()
-    figure.savefig(folder / "curves.png", dpi=100)
+    try:
+        figure.savefig(folder / "curves.png", dpi=100)
+    except OSError as error:
+        print(f"note: cannot write {folder / 'curves.png'} ({error.strerror})")

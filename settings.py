@@ -1,6 +1,7 @@
 """Every key of a training run. The defaults are the post's baseline.
 
 Later wins: these defaults, the scale (config/cpu.py), config files, flags.
+A new key is one line in Config. The model then sees it as config.NAME, and all other code as cfg.NAME.
 """
 
 from dataclasses import asdict, dataclass, fields
@@ -11,6 +12,8 @@ from cli import HERE, InputError
 from configurator import apply_file, key
 from hardware import pick_device
 from model import GPTConfig
+
+_MAX_DEPTH = 10_000  # blocks in an order
 
 
 @dataclass
@@ -24,36 +27,36 @@ class Config:
     scale: str = key("auto", "full (the post's size), cpu (a scale model), or auto: full only on CUDA")
     seed: int = key(1, "seeds the weights, batches, programs and dropout", 0, 2**63)
     # the model
-    n_layer: int = key(8, "number of blocks", 1)
-    n_head: int = key(5, "attention heads", 1)
-    n_embd: int = key(320, "width", 2)
+    n_layer: int = key(8, "number of blocks", 1, _MAX_DEPTH, shapes_model=True)
+    n_head: int = key(5, "attention heads", 1, shapes_model=True)
+    n_embd: int = key(320, "width", 2, shapes_model=True)
     block_size: int = key(1024, "context, in tokens", 1)
-    mlp_ratio: int = key(4, "the MLP's width, in multiples of n_embd", 1)
-    shared_mlp: bool = key(False, "all blocks use one MLP")
+    mlp_ratio: int = key(4, "the MLP's width, in multiples of n_embd", 1, shapes_model=True)
+    shared_mlp: bool = key(False, "all blocks use one MLP", shapes_model=True)
     dropout: float = key(0.3, "dropout on the embeddings and both residual branches", 0, 1)
     attn_dropout: float = key(-1.0, "dropout on the attention weights; negative follows dropout", -1, 1)
     # what the record adds to the post's model
-    pointer: int = key(0, "the width of a head that copies tokens from the context; 0 is none", 0)
-    window: int = key(0, "attention sees only this many tokens, and the pointer all; 0 is no limit", 0)
-    mix_previous: bool = key(False, "attention and MLP each see a learnt share of the previous position")
+    pointer: int = key(0, "the width of a head that copies from the context; 0 is none", 0, shapes_model=True)
+    window: int = key(0, "tokens that attention sees (the pointer sees all); 0 is no limit", 0, shapes_model=True)
+    mix_previous: bool = key(False, "attention and MLP also see some of the position before", shapes_model=True)
     # the order of the blocks
-    program: str = key("stack", "the sampler in programs.py that draws each step's order")
-    min_depth: int = key(4, "shuffle, sorted: the shortest order", 1)
-    max_depth: int = key(32, "shuffle, sorted: the longest order", 1)
-    min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1)
-    max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1)
+    program: str = key("stack", "the sampler that draws each step's order: see programs.py")
+    min_depth: int = key(4, "shuffle, sorted: the shortest order", 1, _MAX_DEPTH)
+    max_depth: int = key(32, "shuffle, sorted: the longest order", 1, _MAX_DEPTH)
+    min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1, _MAX_DEPTH)
+    max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1, _MAX_DEPTH)
     layerdrop: float = key(0.2, "layerdrop: each block's chance of being left out", 0, 1)
     # the neuron-switch rescaler
-    spectral: bool = key(False, "put the neuron-switch rescaler before each MLP")
-    spectral_directions: int = key(10, "directions that each block remaps (at most n_embd)", 1)
-    spectral_bins: int = key(64, "straight pieces in each map", 1)
+    spectral: bool = key(False, "put the neuron-switch rescaler before each MLP", shapes_model=True)
+    spectral_directions: int = key(10, "directions that each block remaps (at most n_embd)", 1, shapes_model=True)
+    spectral_bins: int = key(64, "straight pieces in each map", 1, 10_000, shapes_model=True)
     spectral_smoothing: float = key(2.0, "the Gaussian kernel's width, in bins; 0 is none", 0)
     spectral_max_slope: float = key(4.0, "slopes stay between this and its inverse", 1)
     spectral_interval: int = key(10, "steps between updates of the maps", 1)
     spectral_rate: float = key(0.01, "how far a map moves toward its target, per step", 0, 1)
     spectral_start: int = key(100, "the maps stay the identity until this step", 0)
     # the optimizer
-    batch_size: int = key(32, "windows per step, over all micro-batches and ranks", 1)
+    batch_size: int = key(32, "windows per step, over all micro-batches and ranks", 1, 1_000_000)
     in_epochs: bool = key(False, "use all of the text before any of it again; otherwise windows are random")
     micro_batch_size: int = key(0, "windows per forward pass; 0 takes what fits in memory", 0)
     max_iters: int = key(5000, "optimizer steps", 1)
@@ -69,12 +72,16 @@ class Config:
     device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
     dtype: str = key("auto", "auto, float32, bfloat16 or float16")
     compile: bool = key(True, "compile the blocks and the loss")
+    # scoring
+    eval_order: str = key("", "score only this order, such as 0,1,1,5; by default the best of several on val")
 
     def model_config(self, vocab_size: int) -> GPTConfig:
         values: dict[str, Any] = asdict(self) | {"vocab_size": vocab_size}
         if self.attn_dropout < 0:
             values["attn_dropout"] = self.dropout
-        return GPTConfig(**{f.name: values[f.name] for f in fields(GPTConfig)})
+        config = GPTConfig()
+        vars(config).update(values)  # every key, so that a new one need not be declared twice
+        return config
 
     def check(self) -> None:
         """Refuse keys that contradict each other. Each key's own range was checked as it was read."""
@@ -90,8 +97,7 @@ class Config:
 
 
 # The keys that fix the model in a checkpoint, which a fine-tuning run inherits.
-SHAPE_KEYS = "n_layer n_head n_embd mlp_ratio shared_mlp spectral spectral_directions spectral_bins".split()
-SHAPE_KEYS += "pointer window mix_previous".split()
+SHAPE_KEYS = [f.name for f in fields(Config) if f.metadata.get("shape")]
 
 # The keys that say where and how a run is carried out, and leave the experiment the same.
 PLACE_KEYS = "out_dir init_from overwrite".split()
@@ -115,14 +121,18 @@ def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] 
             values = apply_file(Config, path, values)
         return Config(**values | flags)
 
-    # The scale applies first, yet anything later may name it, or the device and dataset that it
-    # depends on. Two trial readings find out: they agree on the scale only if something named it.
-    as_full, as_cpu = (read(scale, flags.get("dataset", Config.dataset)) for scale in ("full", "cpu"))
-    scale = as_full.scale if as_full.scale == as_cpu.scale else "auto"
-    if scale == "auto":
-        scale = "full" if pick_device(as_full.device).type == "cuda" else "cpu"
+    # The scale's values apply first, yet a later file or flag may name the scale, or the device and
+    # dataset that it depends on. So the files are tried under each scale, and then read for good.
+    dataset = flags.get("dataset", Config.dataset)
+    tried_as_full = read("full", dataset)
+    tried_as_cpu = read("cpu", dataset)
+    scale_was_named = tried_as_full.scale == tried_as_cpu.scale != "auto"
+    if scale_was_named:
+        scale = tried_as_full.scale
+    else:
+        scale = "full" if pick_device(tried_as_full.device).type == "cuda" else "cpu"
     if scale not in ("full", "cpu"):
         raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
-    cfg = read(scale, as_cpu.dataset)
+    cfg = read(scale, tried_as_cpu.dataset)
     cfg.scale = scale
     return cfg

@@ -5,6 +5,7 @@
 
 Where many ReLUs change sign, an MLP is a high-frequency function of its input. Along a few random
 directions, the rescaler stretches the input where those switches are dense and squeezes it elsewhere.
+The layer itself is model.Rescaler.
 """
 
 import argparse
@@ -15,86 +16,17 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+import checkpoint
 import cli
 import hardware
+import prepare
 from dataset import random_windows
-from model import GPT, Block
+from model import GPT, MIN_BAND, Block, Rescaler
 from settings import Config
 
 SAMPLE_TOKENS = 1024  # how much of a training batch the statistics come from
-MIN_BAND = 1e-6
-
-
-class Rescaler(nn.Module):
-    """Remaps K coordinates, each through its own monotone, piecewise-linear map. No parameters."""
-
-    directions: Tensor  # (K, C), orthonormal
-    mean: Tensor  # (C,), of the input
-    band: Tensor  # (2, K): the 1st and 99th percentile of each coordinate
-    shift: Tensor  # (K, bins + 1): how far each bin edge moves, in bins; 0 at both ends
-
-    def __init__(self, width: int, directions: int, bins: int) -> None:
-        super().__init__()
-        basis = torch.linalg.qr(torch.randn(width, min(directions, width))).Q.T.contiguous()
-        self.register_buffer("directions", basis)
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("band", torch.zeros(2, len(basis)))
-        self.register_buffer("shift", torch.zeros(len(basis), bins + 1))
-        self.bins = bins
-
-    def bin_width(self) -> Tensor:
-        return (self.band[1] - self.band[0]).clamp(min=MIN_BAND) / self.bins
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):  # bf16 is too coarse to tell the bins apart
-            position = ((x @ self.directions.T - self.band[0]) / self.bin_width()).clamp(0, self.bins)  # (..., K)
-            left = position.detach().nan_to_num().floor().clamp(max=self.bins - 1)
-            at = left.long() + torch.arange(len(self.shift), device=x.device) * (self.bins + 1)
-            shift = self.shift.flatten()
-            return x + (shift[at].lerp(shift[at + 1], position - left) * self.bin_width()) @ self.directions
-
-    def edges(self) -> tuple[Tensor, Tensor]:
-        """The bin edges (K, bins + 1), before and after the map."""
-        steps = torch.arange(self.bins + 1, device=self.shift.device)
-        low, width = self.band[0, :, None], self.bin_width()[:, None]
-        return low + steps * width, low + (steps + self.shift) * width
-
-    def observe(self, x: Tensor, rate: float) -> None:
-        """Move the mean and the band toward those of the inputs x (N, C). The first sight sets them."""
-        ranked = (x @ self.directions.T).sort(dim=0).values
-        tail = len(x) // 100
-        weight = torch.where(self.band.any(), rate, 1.0).type_as(x)
-        self.mean.lerp_(x.mean(0), weight)
-        self.band.lerp_(torch.stack([ranked[tail], ranked[-1 - tail]]), weight)
-
-    def crossings(self, block: Block) -> Tensor:
-        """(K, neurons): where each neuron switches along each direction, as the MLP sees the coordinate.
-
-        The norm only rescales, so along centre + t * u a neuron's sign is that of w.centre + t * w.u.
-        """
-        weights = block.mlp.fc.weight * block.mlp_norm.weight
-        centre = self(self.mean)
-        return (self.directions @ centre)[:, None] - (weights @ centre) / (self.directions @ weights.T)
-
-    def density(self, block: Block, smoothing: float) -> Tensor:
-        """(K, bins): switches in each bin, smoothed. Counting between the mapped edges undoes the map."""
-        crossings = self.crossings(block).nan_to_num(nan=torch.inf)  # parallel to u: never switches
-        bucket = torch.searchsorted(self.edges()[1], crossings)  # 0 and bins + 1 lie outside the band
-        counts = crossings.new_zeros(len(bucket), self.bins + 2).scatter_add_(1, bucket, torch.ones_like(crossings))
-        bins = torch.arange(self.bins, device=bucket.device).type_as(counts)
-        kernel = (-0.5 * ((bins[:, None] - bins) / max(smoothing, 1e-3)) ** 2).softmax(dim=0)
-        return counts[:, 1:-1] @ kernel
-
-    def follow(self, density: Tensor, max_slope: float, rate: float) -> None:
-        """Move the map toward the density's CDF. Slopes of mean 1 leave the band's ends in place."""
-        slopes = density + 1e-6  # no switches at all asks for the identity
-        for _ in range(20):  # clamping moves the mean, so alternate until both hold
-            slopes = (slopes / slopes.mean(1, keepdim=True)).clamp(1 / max_slope, max_slope)
-        slopes = slopes / slopes.mean(1, keepdim=True)
-        self.shift.lerp_(F.pad((slopes - 1).cumsum(1)[:, :-1], (1, 1)), rate)
 
 
 def blocks(model: GPT) -> list[Block]:
@@ -102,8 +34,7 @@ def blocks(model: GPT) -> list[Block]:
 
 
 def attach(model: GPT, cfg: Config) -> None:
-    for block in blocks(model):
-        block.rescaler = Rescaler(cfg.n_embd, cfg.spectral_directions, cfg.spectral_bins)
+    checkpoint._add_rescalers(model, cfg)
 
 
 @contextlib.contextmanager
@@ -123,7 +54,7 @@ def watch(model: GPT) -> Iterator[list[tuple[Block, Tensor]]]:
 def branch_inputs(model: GPT, idx: Tensor, order: Sequence[int]) -> dict[Block, Tensor]:
     """(N, C) for each block in the order, pooled over the times it runs."""
     with watch(model) as seen:
-        model.trunk(model.wte(idx), order)
+        model(idx, order=order)
     return {block: torch.cat([x.flatten(0, 1) for b, x in seen if b is block]) for block in dict(seen)}
 
 
@@ -145,8 +76,8 @@ def sweep(model: GPT, context: Tensor, order: Sequence[int], points: Tensor) -> 
     for chunk in points.split(16):
         x = model.wte(context).repeat(len(chunk), 1, 1)
         x[:, -1] = chunk
-        with watch(model) as seen:
-            model.trunk(x, order)
+        with watch(model) as seen, model.wte.register_forward_hook(lambda *_, x=x: x):
+            model(context.repeat(len(chunk), 1), order=order)
         signs.append(torch.cat([b.mlp.fc(b.mlp_norm(b.rescaler(h[:, -1]))) > 0 for b, h in seen], dim=1))
     on = torch.cat(signs)
     return (on[1:] != on[:-1]).sum(1)
@@ -208,21 +139,18 @@ def draw_maps(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, path: 
 
 
 def main(argv: list[str] | None = None) -> None:
-    import checkpoint  # here, because it imports this file to rebuild a rescaler
-    import prepare
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or a checkpoint")
+    parser.add_argument("run", metavar="RUN", nargs="?", help="a run's folder, or a checkpoint (default: the newest)")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args(argv)
 
     device = hardware.pick_device(args.device)
-    run = checkpoint.load_run(args.run, device)
+    run = checkpoint.load_run(args.run or checkpoint._newest(), device)
     prepare.ensure(run.cfg.dataset)
     tokens, T = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint).tokens("train"), run.cfg.block_size
     rows = random_windows(tokens, T + 1, max(1, 4096 // T), np.random.default_rng(0))
     idx = torch.from_numpy(rows[:, :-1]).to(device)
-    folder = args.run if args.run.is_dir() else args.run.parent
+    folder = run.path.parent
     torch.manual_seed(0)
     draw_switches(run.model, idx, run.order, folder / "switches.png")
     draw_maps(run.model, idx, run.order, run.cfg, folder / "maps.png")

@@ -5,11 +5,13 @@
     python train.py --init_from=resume --out_dir=RUN
     torchrun --nproc_per_node=4 train.py config/shuffle.py
 
-Later wins: the defaults below, the scale (config/cpu.py), config files, --key=value flags.
+Later wins: the keys' defaults, the scale (config/cpu.py), config files, flags.
 """
 
 import contextlib
+import copy
 import json
+import math
 import os
 import signal
 import sys
@@ -34,14 +36,80 @@ import runlog
 from cli import InputError
 from dataset import Dataset, spread
 from programs import Order
-from settings import SHAPE_KEYS, Config, resolve
-from trainer import Trainer
+from settings import HOW_KEYS, PLACE_KEYS, SHAPE_KEYS, Config, resolve
+from trainer import PROGRAMS, Trainer, stream
 
 TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 VAL_SAMPLE = 131_072  # a longer val is sampled until the final score; Shakespeare's is used whole
-# Resuming cannot change these: the best score so far would no longer compare with the next.
-SCORE_KEYS = "dataset scale block_size program max_depth max_loops".split()
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def fit(trainer: Trainer, stats: runlog.Stats) -> None:
+    """The training loop."""
+    cfg = trainer.cfg
+    with deferred_signals() as caught, _Journal(trainer, stats) as journal:
+        while trainer.steps < cfg.max_iters:
+            # Draw this step's program, such as [3, 0, 0, 7], and train on one batch with the blocks in that order.
+            trainer.order = programs.draw(cfg, stream(cfg, PROGRAMS, trainer.steps), trainer.steps)
+            loss, order = trainer.step()
+            stats.block_passes += len(order)
+
+            stopping = trainer.any_rank(bool(caught))  # by Ctrl-C
+            scoring = trainer.steps % cfg.eval_interval == 0 or trainer.steps == cfg.max_iters
+            journal.note(loss, order, scoring, stopping)  # log; when scoring, also score val and save
+            if stopping:
+                caught.append(signal.SIGTERM)  # in case only another rank was told
+                break
+
+
+def finish(trainer: Trainer, stats: runlog.Stats) -> None:
+    """Choose the best checkpoint's order on val, give it its reported score, and write result.json."""
+    cfg, out, clock = trainer.cfg, Path(trainer.cfg.out_dir), time.perf_counter()
+    best = checkpoint.read(out / "best.pt")
+    trainer.ema.load_state_dict(best["model"])
+    val, stride = trainer.data.tokens("val"), evaluate.report_stride(cfg)
+
+    print(f"best checkpoint: step {best['step']}. Val bpb by order (static, stride {cfg.block_size}):")
+    stacks, chosen_by, by_order = programs.candidates(cfg), programs._to_score(cfg), []
+    orders = chosen_by if cfg.eval_order else stacks + [order for order in chosen_by if order not in stacks]
+    for order in orders:
+        known = chosen_by == [order]
+        by_order.append(stats.best_bpb if known else score(trainer, spread(val, VAL_SAMPLE), order))
+        name = f"the stack x{stacks.index(order) + 1}" if order in stacks else programs.show(order)
+        print(f"  {by_order[-1]:.4f}  depth {len(order):<3} {name}")
+    order = orders[int(np.argmin(by_order))]
+    checkpoint.save(out / "best.pt", best | {"order": order, "finished": True})
+
+    result: dict[str, Any] = {
+        **evaluate.summary("val", evaluate.token_bits(trainer.ema, val, order, stride), val, trainer.data.tokenizer),
+        "train_bpb": score(trainer, spread(trainer.train_tokens(), TRAIN_SAMPLE), order, stride),
+        "kind": "static",
+        "dataset": cfg.dataset,
+        "stride": stride,
+        "order": order,
+        "val_bpb_by_loops": [bpb for order, bpb in zip(orders, by_order, strict=True) if order in stacks],
+        "best_step": best["step"],
+        "parameters": sum(p.numel() for p in trainer.model.parameters()),
+        "torch": str(torch.__version__),
+        "config": asdict(cfg),
+    }
+    stats.eval_seconds += time.perf_counter() - clock
+    result |= stats.now() | {"hardware": stats.hardware or trainer.describe()}
+    runlog.draw_curves(out)
+    cli.write_atomically(out / "result.json", json.dumps(result, indent=1).encode())
+    print(f"{cfg.dataset} val: {result['val_bpb']:.4f} bpb (static, stride {stride}, order {programs.show(order)})")
+    print(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it scoring; the run is in {out}")
+    print(f"next:\n  {cli.command('sample', out)}\n  {cli.command('evaluate', out, '--split', 'test')}")
+
+
+def score(trainer: Trainer, tokens: np.ndarray, order: Order, stride: int = 0) -> float:
+    """The averaged weights' bpb, by default at the cheapest stride."""
+    bits = evaluate.token_bits(trainer.ema, tokens, order, stride or trainer.cfg.block_size)
+    return evaluate.bpb(bits, tokens, trainer.data.tokenizer)
+
+
+# ---- Logging, saving and stopping ----
+
+STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name))
 
 
 def is_leader() -> bool:
@@ -54,6 +122,109 @@ def say(line: str) -> None:
         print(line)
 
 
+class _Journal:
+    """Keeps the run's folder up to date: log.csv, best.pt (the best on val so far) and ckpt.pt (to resume from)."""
+
+    def __init__(self, trainer: Trainer, stats: runlog.Stats) -> None:
+        self.trainer, self.stats, self.cfg, self.out = trainer, stats, trainer.cfg, Path(trainer.cfg.out_dir)
+        self.orders = programs._to_score(self.cfg)
+        self.order = self.orders[-1]  # the best at the last scoring
+        self.val = spread(trainer.data.tokens("val"), VAL_SAMPLE)
+
+    def __enter__(self) -> "_Journal":
+        if is_leader():
+            self.stats.best_bpb = self.score_saved_best()
+            self.save("ckpt.pt")
+            (self.out / "result.json").unlink(missing_ok=True)  # only a finished run has one
+            self.log = runlog.Log(self.cfg, self.trainer.steps)
+            if self.trainer.steps == self.cfg.max_iters:  # resumed with no steps left, so the loop will score nothing
+                train_bpb, val_bpb = self.score()
+                if not any(row["step"] == self.cfg.max_iters and "val_bpb" in row for row in self.log.rows):
+                    self.log._add({"step": self.cfg.max_iters, "train_bpb": train_bpb, "val_bpb": val_bpb})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if is_leader():
+            self.log.bar.close()
+
+    def note(self, loss: torch.Tensor, order: Order, scoring: bool, stopping: bool) -> None:
+        step = self.trainer.steps
+        logging = scoring or step % self.cfg.log_interval == 0
+        if (logging or stopping) and not self.trainer.finite(loss):
+            raise InputError(
+                f"the loss or the weights are not finite at step {step}; {self.out / 'ckpt.pt'} holds the "
+                "last good state, so resume with a lower --learning_rate and --muon_lr"
+            )
+        if not is_leader():
+            return
+        scores = self.score() if scoring else None
+        if logging:
+            row = {name: value.item() for name, value in self.trainer.logged.items()}
+            self.log.write(step, loss.item(), len(order), scores, **row)
+        if scoring or stopping:
+            self.save("ckpt.pt")
+        if logging or step == 1:  # last, since Ctrl-C may have closed the pipe that it prints to
+            self.log.show(step, loss.item(), scores)
+
+    def score(self) -> tuple[float, float]:
+        """Train and val bpb, in the order that is best on val. A new best is saved."""
+        clock = time.perf_counter()
+        val_bpb, self.order = min((score(self.trainer, self.val, order), order) for order in self.orders)
+        train_bpb = score(self.trainer, spread(self.trainer.train_tokens(), TRAIN_SAMPLE), self.order)
+        self.stats.eval_seconds += time.perf_counter() - clock
+        if not math.isfinite(val_bpb):
+            raise InputError(f"val bpb is not finite at step {self.trainer.steps}; lower --learning_rate and --muon_lr")
+        if val_bpb < self.stats.best_bpb:
+            self.stats.best_bpb = val_bpb
+            self.save("best.pt")
+        return train_bpb, val_bpb
+
+    def score_saved_best(self) -> float:
+        """The score to beat. It is measured again, since best.pt may have been lost or replaced."""
+        model, tokenizer = copy.deepcopy(self.trainer.ema), self.trainer.data.tokenizer
+        try:
+            best = checkpoint.read(self.out / "best.pt")
+            checkpoint._load_weights(model, best["model"])
+        except InputError:
+            if self.stats.best_bpb < math.inf:
+                print(f"note: {self.out / 'best.pt'} is missing or damaged; the best from here on takes its place")
+            return math.inf
+        bits = (evaluate.token_bits(model, self.val, order, self.cfg.block_size) for order in self.orders)
+        return min(evaluate.bpb(some, self.val, tokenizer) for some in bits)
+
+    def save(self, name: str) -> None:
+        trainer, last = self.trainer, self.trainer.steps == self.cfg.max_iters
+        state: dict[str, Any] = {"model": trainer.ema.state_dict(), "config": asdict(self.cfg), "order": self.order}
+        state |= {"tokenizer": trainer.data.tokenizer.spec, "fingerprint": trainer.data.fingerprint}
+        state |= {"step": trainer.steps, "finished": last, "own_sampler": bool(programs._source(self.cfg))}
+        if name == "ckpt.pt":
+            state |= {"training": trainer.state_dict(), "stats": self.stats.now()}
+        checkpoint.save(self.out / name, state)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, so that the step in progress can finish and be saved."""
+    caught: list[int] = []
+    before = [signal.signal(number, lambda number, _: caught.append(number)) for number in STOP_SIGNALS]
+    try:
+        yield caught
+    except RuntimeError:
+        if not caught:  # otherwise the same Ctrl-C killed the compiler, and the last save stands
+            raise
+    finally:
+        for number, handler in zip(STOP_SIGNALS, before, strict=True):
+            signal.signal(number, handler)
+    if caught:
+        sys.exit(128 + caught[0])
+
+
+# ---- Starting a run, or resuming one ----
+
+# Resuming cannot change these: the best score so far would no longer compare with the next.
+SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order".split()
+
+
 def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     """The settings, checked, and the checkpoint that the run starts from (empty from scratch)."""
     # A shell leaves the ~ in --key=~/path alone.
@@ -64,20 +235,28 @@ def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[st
     if cfg.init_from == "resume":
         if not cfg.out_dir:
             raise InputError("--init_from=resume needs the run's folder as --out_dir")
-        saved, fixed = checkpoint.read(Path(cfg.out_dir) / "ckpt.pt"), SHAPE_KEYS + SCORE_KEYS
+        saved, fixed = checkpoint.read(path := Path(cfg.out_dir) / "ckpt.pt"), SHAPE_KEYS + SCORE_KEYS
+        programs._restore(checkpoint._sampler_file(path, saved))
         place = {"init_from": "resume", "out_dir": cfg.out_dir, "scale": saved["config"]["scale"]}
         cfg = Config(**saved["config"] | place | {k: v for k, v in flags.items() if (k, v) != ("scale", "auto")})
         if cfg.max_iters < saved["step"]:
             raise InputError(f"the run is at step {saved['step']} already; raise max_iters={cfg.max_iters}")
+    elif cfg.init_from.startswith("gpt2") and not Path(cfg.init_from).exists():
+        raise InputError("GPT-2's weights do not fit this model; init_from takes scratch, resume or a run of your own")
     elif cfg.init_from != "scratch":
         saved, fixed = checkpoint.read(checkpoint.locate(cfg.init_from)), SHAPE_KEYS
         cfg = resolve(files, flags, {name: saved["config"][name] for name in [*fixed, "block_size"]})
     for name in fixed:
         if getattr(cfg, name) != (was := saved["config"][name]):
             raise InputError(f"{name} is {was} in the checkpoint and cannot change; give --{name}={was}")
+    if cfg.init_from == "resume" and cfg.max_iters == saved["step"]:
+        if idle := sorted(_changed_keys(cfg, saved).keys() - {"max_iters"}):
+            raise InputError(f"no steps are left, so a new {idle[0]} would train nothing; raise --max_iters as well")
 
     cfg.check()
     programs.depths(cfg)  # tries the sampler
+    if cfg.eval_order:
+        programs.parse(cfg.eval_order, cfg.n_layer)
     hardware.pick_dtype(cfg.dtype, device := hardware.pick_device(cfg.device))
     if cfg.batch_size % (world := int(os.environ.get("WORLD_SIZE", 1))):
         raise InputError(f"batch_size={cfg.batch_size} does not divide among {world} ranks; give a multiple")
@@ -108,155 +287,102 @@ def open_data(cfg: Config, saved: dict[str, Any]) -> Dataset:
     return data
 
 
-def score(trainer: Trainer, tokens: np.ndarray, order: Order, stride: int = 0) -> float:
-    """The averaged weights' bpb, by default at the cheapest stride."""
-    bits = evaluate.token_bits(trainer.ema, tokens, order, stride or trainer.cfg.block_size)
-    return evaluate.bpb(bits, tokens, trainer.data.tokenizer)
+def _changed_keys(cfg: Config, saved: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    keys = [name for name in vars(cfg) if name not in PLACE_KEYS + HOW_KEYS]
+    return {k: (saved["config"][k], getattr(cfg, k)) for k in keys if saved["config"][k] != getattr(cfg, k)}
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that the step in progress can finish and be saved."""
-    caught: list[int] = []
-    before = [signal.signal(number, lambda number, _: caught.append(number)) for number in STOP_SIGNALS]
-    try:
-        yield caught
-    except RuntimeError:
-        if not caught:  # otherwise the same Ctrl-C killed the compiler, and the last save stands
-            raise
-    finally:
-        for number, handler in zip(STOP_SIGNALS, before, strict=True):
-            signal.signal(number, handler)
-    if caught:
-        sys.exit(128 + caught[0])
+def _resume(trainer: Trainer, saved: dict[str, Any], fresh: runlog.Stats) -> runlog.Stats:
+    """Go on from ckpt.pt. Returns the run's totals, with a note of whatever is different from here on."""
+    trainer.restore(saved)
+    say(f"resuming at step {trainer.steps}, with the saved settings; flags override them, config files do not")
+    stats, changed = replace(fresh, **{"code": {}} | saved["stats"]), _changed_keys(trainer.cfg, saved)
+    if trainer.steps < trainer.cfg.max_iters:
+        now = runlog._code(trainer.cfg, [])
+        changed |= {file: (was, now[file]) for file, was in stats.code.items() if now.get(file, was) != was}
+        stats.code |= now
+        if not stats.hardware.endswith(fresh.hardware):
+            stats.hardware += f"; from step {trainer.steps}, {fresh.hardware}"
+    for what, (was, value) in changed.items():
+        say(f"{what} changes from {was} to {value}, and the result will say so")
+        stats.changes.append({"step": trainer.steps, "what": what, "from": was, "to": value})
+    return stats
 
 
-def fit(trainer: Trainer, stats: runlog.Stats) -> None:
-    """The training loop."""
-    cfg, out = trainer.cfg, Path(trainer.cfg.out_dir)
-    probe = programs.typical(cfg)
-    samples = spread(trainer.train_tokens(), TRAIN_SAMPLE), spread(trainer.data.tokens("val"), VAL_SAMPLE)
-
-    def save(name: str) -> None:
-        state = {"model": trainer.ema.state_dict(), "config": asdict(cfg), "order": probe, "step": trainer.steps}
-        state |= {"tokenizer": trainer.data.tokenizer.spec, "fingerprint": trainer.data.fingerprint}
-        if name == "ckpt.pt":
-            state |= {"training": trainer.state_dict(), "stats": stats.now()}
-        checkpoint.save(out / name, state)
-
-    with deferred_signals() as caught, contextlib.ExitStack() as cleanup:
-        if is_leader():
-            save("ckpt.pt")
-            (out / "result.json").unlink(missing_ok=True)  # only a finished run has one
-            log = runlog.Log(cfg, trainer.steps)
-            cleanup.callback(log.bar.close)
-        stopping = False
-        while trainer.steps < cfg.max_iters and not stopping:
-            loss, order = trainer.step()
-            step, stopping = trainer.steps, trainer.any_rank(bool(caught))
-            stats.block_passes += len(order)
-            scoring = step % cfg.eval_interval == 0 or step == cfg.max_iters
-            logging = scoring or step % cfg.log_interval == 0
-            if (logging or stopping) and not trainer.finite(loss):
-                raise InputError(
-                    f"the loss or the weights are not finite at step {step}; {out / 'ckpt.pt'} holds the "
-                    "last good state, so resume with a lower --learning_rate and --muon_lr"
-                )
-            if not is_leader():
-                continue
-
-            scores = None
-            if scoring:
-                clock = time.perf_counter()
-                scores = score(trainer, samples[0], probe), score(trainer, samples[1], probe)
-                stats.eval_seconds += time.perf_counter() - clock
-                if scores[1] < stats.best_bpb:
-                    stats.best_bpb = scores[1]
-                    save("best.pt")
-            if logging:
-                log.write(step, loss.item(), len(order), scores)
-            if scoring or stopping:
-                save("ckpt.pt")
-            if logging or step == 1:  # last, since Ctrl-C may have closed the pipe that it prints to
-                log.show(step, loss.item(), scores)
-        if stopping and not caught:  # another rank was told to stop
-            caught.append(signal.SIGTERM)
+def _begin(trainer: Trainer, saved: dict[str, Any], stats: runlog.Stats, files: list[Path]) -> None:
+    """Start from scratch, or from the weights of a checkpoint."""
+    cfg = trainer.cfg
+    if saved:
+        checkpoint._finished(checkpoint.locate(cfg.init_from), saved)
+        checkpoint._load_weights(trainer.model, saved["model"])
+        checkpoint._load_weights(trainer.ema, saved["model"])
+        stats.fine_tuned_from = cfg.init_from
+    if is_leader():
+        runlog.refuse_taken(cfg)
+        cfg.out_dir = str(runlog.new_folder(cfg, files))
+        if source := programs._source(cfg):
+            cli.write_atomically(Path(cfg.out_dir) / checkpoint._SAMPLER_FILE, source.encode())
 
 
-def finish(trainer: Trainer, stats: runlog.Stats) -> None:
-    """Choose the best checkpoint's order on val, give it its reported score, and write result.json."""
-    cfg, out, clock = trainer.cfg, Path(trainer.cfg.out_dir), time.perf_counter()
-    best = checkpoint.read(checkpoint.locate(out))
-    trainer.ema.load_state_dict(best["model"])
-    val, stride = trainer.data.tokens("val"), evaluate.report_stride(cfg)
-
-    print(f"best checkpoint: step {best['step']}. Val bpb by loop count (static, stride {cfg.block_size}):")
-    orders, known, by_loops = programs.candidates(cfg), programs.typical(cfg), []
-    for loops, order in enumerate(orders, 1):
-        by_loops.append(stats.best_bpb if order == known else score(trainer, spread(val, VAL_SAMPLE), order))
-        print(f"  x{loops:<2} depth {len(order):<3} {by_loops[-1]:.4f}")
-    order = orders[int(np.argmin(by_loops))]
-    checkpoint.save(out / "best.pt", best | {"order": order})
-
-    result: dict[str, Any] = {
-        **evaluate.summary("val", evaluate.token_bits(trainer.ema, val, order, stride), val, trainer.data.tokenizer),
-        "train_bpb": score(trainer, spread(trainer.train_tokens(), TRAIN_SAMPLE), order, stride),
-        "kind": "static",
-        "dataset": cfg.dataset,
-        "stride": stride,
-        "order": order,
-        "val_bpb_by_loops": by_loops,
-        "best_step": best["step"],
-        "parameters": sum(p.numel() for p in trainer.model.parameters()),
-        "hardware": trainer.describe(),
-        "torch": str(torch.__version__),
-        "config": asdict(cfg),
-    }
-    stats.eval_seconds += time.perf_counter() - clock
-    result |= stats.now()
-    runlog.draw_curves(out)
-    checkpoint.write_atomically(out / "result.json", json.dumps(result, indent=1).encode())
-    print(f"{cfg.dataset} val: {result['val_bpb']:.4f} bpb (static, stride {stride}, order {programs.show(order)})")
-    print(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it scoring; the run is in {out}")
-
-
-def train(files: list[Path], flags: dict[str, Any]) -> None:
-    stats = runlog.Stats(runlog.code_commit())
-    cfg, saved = configure(files, flags)
+def _say_scale(cfg: Config) -> None:
     if cfg.scale == "full":
-        say(f"scale full: sized for a GPU, on {cfg.dataset}; --scale=cpu is a scale model that takes minutes on a CPU")
+        say(
+            f"scale full: the whole recipe, {cfg.max_iters:,} steps on {cfg.dataset}, which can take an hour or more "
+            "on a small GPU; --scale=cpu is a scale model that takes minutes anywhere"
+        )
     elif cfg.train_tokens or cfg.block_size < Config.block_size:
         text = f"{cfg.train_tokens:,} tokens" if cfg.train_tokens else "all"
         say(
             f"scale cpu: a scale model (width {cfg.n_embd}, context {cfg.block_size}, {text} of {cfg.dataset}), "
             "so not comparable with the post's 1.58 bpb (width 320, context 1,024, 1.8M tokens: --scale=full)"
         )
+
+
+def train(files: list[Path], flags: dict[str, Any]) -> Path:
+    """Train a run to its end. Returns its folder."""
+    stats = runlog.Stats(runlog.code_commit())
+    cfg, saved = configure(files, flags)
+    stats.code = runlog._code(cfg, files)
+    _say_scale(cfg)
     if (device := hardware.pick_device(cfg.device)).type == "cuda":
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     trainer = Trainer(cfg, open_data(cfg, saved), say)
+    stats.hardware = trainer.describe()
 
-    if cfg.init_from == "resume":
-        trainer.restore(saved)
-        stats = replace(stats, **saved["stats"])
-        say(f"resuming at step {trainer.steps}, with the saved settings; flags override them, config files do not")
-    else:
-        if saved:
-            trainer.model.load_state_dict(saved["model"])
-            trainer.ema.load_state_dict(saved["model"])
-        if is_leader():
-            cfg.out_dir = str(runlog.new_folder(cfg, files))
-    size = sum(p.numel() for p in trainer.model.parameters())
-    say(f"{cfg.out_dir}: {size:,} parameters, program {cfg.program}, on {trainer.describe()}")
+    if is_leader() and not cfg.out_dir:
+        cfg.out_dir = str(runlog.new_folder(cfg, files))
+    with runlog._only_writer(cfg.out_dir) if is_leader() else contextlib.nullcontext():
+        if cfg.init_from != "resume":
+            _begin(trainer, saved, stats, files)
+        elif is_leader() and checkpoint.read(Path(cfg.out_dir) / "ckpt.pt")["stats"] != saved["stats"]:
+            raise InputError(f"{cfg.out_dir} was in use by another training until just now; run this again")
+        else:
+            stats = _resume(trainer, saved, stats)
+        size = sum(p.numel() for p in trainer.model.parameters())
+        epochs = cfg.max_iters * cfg.batch_size * cfg.block_size / len(trainer.train_tokens())
+        say(f"{cfg.out_dir}: {size:,} parameters, program {cfg.program}, {epochs:.1f} epochs, on {trainer.describe()}")
 
+        try:
+            fit(trainer, stats)
+            if is_leader():
+                finish(trainer, stats)
+        except (KeyboardInterrupt, SystemExit, OSError):
+            say(f"stopped. To go on: {runlog.resume_command(cfg.out_dir, trainer.world)}")
+            raise
+    return Path(cfg.out_dir)
+
+
+def run(*args: str | Path, **keys: Any) -> checkpoint.Run:
+    """Train from Python: run("config/shuffle.py", max_iters=100). The arguments are as on the command line."""
+    before = dict(programs.SAMPLERS)
     try:
-        fit(trainer, stats)
-        if is_leader():
-            finish(trainer, stats)
-    except (KeyboardInterrupt, SystemExit, OSError):
-        say(f"stopped. To go on: {runlog.resume_command(cfg.out_dir, trainer.world)}")
-        raise
+        files, flags = configurator.parse_args(Config, [str(arg) for arg in args])
+        flags |= {name: configurator.convert(Config, name, value, "the keywords") for name, value in keys.items()}
+        return checkpoint.load_run(train(files, flags))
+    finally:
+        programs.SAMPLERS.update(before)  # a config file that replaces a sampler does so for its own run only
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -272,5 +398,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cli.run(main)

@@ -85,7 +85,7 @@ def test_only_built_in_datasets_are_sliced_by_default():
         ("--dropout=1", "below 1"),
         ("--learning_rate=nan", "finite"),
         ("--max_iters=1.5", "whole number"),
-        ("--max_iters 5", "needs a value"),
+        ("--max_iters --seed=5", "needs a value"),
         ("config/nope.py", "no config file"),
         ("--init_from=resume", "--out_dir"),
         ("--init_from=nowhere", "no checkpoint"),
