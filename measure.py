@@ -75,6 +75,10 @@ def measure(args: argparse.Namespace) -> Record:
             f"if it is not still training, go on with: {runlog.resume_command(str(args.run), 1)}"
         )
     run = checkpoint.load_run(args.run, hardware.pick_device(args.device))
+    if not run.finished:
+        remedy = runlog.resume_command(str(args.run), 1)
+        raise cli.InputError(f"{args.run} has lost the best.pt that its result is of; score it anew with: {remedy}")
+    programs._restore(run.sampler_file)
     data = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint)
 
     def scores(split: str, orders: list[Order]) -> Record:

@@ -49,8 +49,7 @@ def _of_run(folder: Path) -> Record:
     else:
         state = checkpoint.read(folder / "ckpt.pt")
         record = state["stats"] | {"config": state["config"], "step": state["step"]}
-    log = runlog.read_log(folder) if (folder / "log.csv").exists() else []
-    curve = [row for row in log if "val_bpb" in row]
+    curve = [row for row in runlog.read_log(folder) if "train_bpb" in row and "val_bpb" in row]
     return record | {"seed": record["config"]["seed"], "fingerprint": state["fingerprint"], "curve": curve}
 
 

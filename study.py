@@ -21,6 +21,7 @@ from settings import Config
 METHODS = ("shuffle", "loop", "baseline")  # the slowest first
 OTHER_SAMPLERS = ("loop_in_place", "sorted", "permute", "layerdrop")
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
+_FACTOR, _DROPOUT_STEP = 2.0, 0.1  # between neighbours in the search
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class Point:
 
     def step(self, axis: str, sign: int) -> "Point":
         """A neighbour. Decay acts through rate * decay, so a step in the rates holds that product fixed."""
-        rate, decay = 2.0**sign if axis == "rates" else 1, 2.0**sign if axis == "decay" else 1
-        dropout = round(self.dropout + 0.1 * sign, 6) if axis == "dropout" else self.dropout
+        rate = _FACTOR**sign if axis == "rates" else 1
+        decay = _FACTOR**sign if axis == "decay" else 1
+        dropout = round(self.dropout + _DROPOUT_STEP * sign, 6) if axis == "dropout" else self.dropout
         return Point(self.learning_rate * rate, self.muon_lr * rate, self.weight_decay * decay / rate, dropout)
 
     def flags(self) -> list[str]:
@@ -62,7 +64,7 @@ def search(start: Point, trial: Callable[[Point], Record]) -> Point:
     return best
 
 
-def plan(flags: list[str], out: Path) -> list[Job]:
+def plan(flags: list[str], out: Path, reuse: bool = False) -> list[Job]:
     """Every run. Those that wait for a search are not ready, and assume that it finds nothing better."""
     found: list[Job] = []
     searching: set[str] = set()
@@ -70,16 +72,17 @@ def plan(flags: list[str], out: Path) -> list[Job]:
     def add(name: str, method: str, seed: int, changes: list[str], trial: bool = False) -> Job:
         job = jobs.make([f"config/{method}.py", *flags, *changes], seed, out, name)
         job.record = job.record.parent / "study" / job.record.name
-        job.scoring, job.ready = ["--trial"] * trial, method not in searching
-        if job.ready and job.record.exists() and not job.matches(records.read(job.record)):
-            raise InputError(f"{job.record.parent} holds a study of other settings or data; give another --out")
+        job.scoring = ["--trial"] if trial else []
+        job.ready, job.reuse = method not in searching, reuse
+        if name.endswith("_trial01"):
+            _refuse_another_study(job, flags)
         found.append(job)
         return job
 
     def table_row(method: str, seed: int) -> Job:
         """A run that the post's table has too, so that it is made only once."""
         job = jobs.make([f"config/{method}.py", *flags], seed, out)
-        job.scoring = ["--probe"] * (seed == 1)
+        job.scoring, job.reuse = ["--probe"] if seed == 1 else [], reuse
         return job
 
     def tune(method: str) -> Point:
@@ -122,9 +125,38 @@ def plan(flags: list[str], out: Path) -> list[Job]:
         counts = ("max_iters", "warmup_iters", "eval_interval") if size < own else ()
         schedule = [f"--{key}={math.ceil(getattr(cfg, key) * size / own)}" for key in counts]
         for method in "shuffle", "baseline":
-            guess = tuned[method].weight_decay * 2 ** round(math.log(own / size, 4))
-            decays = {"1": guess, "2": guess * 2 if size < own else guess / 2} if size != own else {"own": guess * 2}
+            guess = tuned[method].weight_decay * 2 ** round(math.log(own / size, 4))  # doubled for a quarter
+            if size == own:
+                decays = {"own": guess * 2}
+            else:
+                decays = {"1": guess, "2": guess * 2 if size < own else guess / 2}
             for tag, decay in decays.items():
                 changes = [*replace(tuned[method], weight_decay=decay).flags(), f"--train_tokens={size}", *schedule]
                 add(f"{method}_size{size}_{tag}", method, SEEDS[0], changes, trial=True)
     return list({job.record: job for job in found}.values())  # a run may serve two questions
+
+
+def _refuse_another_study(first_trial: Job, flags: list[str]) -> None:
+    """An edit makes a study redo its runs, but other flags ask for another study, which must not replace it."""
+    if not first_trial.record.exists():
+        return
+    record = records.read(first_trial.record)
+    changes = first_trial._changed_settings(record)
+    tuned = tuple(f"--{key}=" for key in vars(Point.of(first_trial.cfg)))  # every trial has these flags
+    old, new = (
+        [word for word in command.split() if not word.startswith(tuned)]
+        for command in (record.get("command", ""), first_trial._command)
+    )
+    if changes and (old != new or any(flag.startswith(tuned) for flag in flags)):
+        folder = first_trial.record.parent
+        raise InputError(f"{folder} holds a study of other settings ({', '.join(changes)}); give another --out")
+
+
+def _set_aside(planned: list[Job]) -> None:
+    """A search that was redone may take another path. Move the records of the old one out of the tables."""
+    if all(job.ready for job in planned):
+        folder = planned[0].record.parent
+        for path in sorted(set(folder.glob("*.json")) - {job.record for job in planned}):
+            (folder / "superseded").mkdir(exist_ok=True)
+            path.replace(folder / "superseded" / path.name)
+            print(f"{path.name} is no longer part of the study, and is now in {folder / 'superseded'}")
