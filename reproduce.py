@@ -15,6 +15,7 @@ any run whose keys, dataset or code have changed.
 import argparse
 import itertools
 import math
+import signal
 import sys
 import time
 from pathlib import Path
@@ -189,4 +190,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cli.run(main)

@@ -8,9 +8,11 @@ from conftest import TINY
 
 import compare
 import jobs
+import programs
 import records
 import report
 import reproduce
+import runlog
 import study
 import verdict
 from cli import InputError
@@ -18,6 +20,15 @@ from settings import experiment
 from study import Point
 
 START = Point(learning_rate=0.004, muon_lr=0.01, weight_decay=1.0, dropout=0.2)
+
+
+@pytest.fixture(autouse=True)
+def code(monkeypatch):
+    """The digests of the code, for a test to edit. A plan also tries each sampler, which takes most of its time."""
+    digests = {"model.py": "first"}
+    monkeypatch.setattr(runlog, "_code", lambda cfg, files: dict(digests))
+    monkeypatch.setattr(programs, "depths", lambda cfg: [cfg.n_layer])
+    return digests
 
 
 def searched(target, start=START, best_step=5):
@@ -54,7 +65,7 @@ def pretend(job, toy, stack_dropout):
     bpb += 0.25 * (cfg.program == "shuffle") + cfg.seed / 100 + abs(math.log2(cfg.weight_decay / 2.5)) / 1000
     record = {"config": asdict(cfg), "seed": cfg.seed, "fingerprint": toy.fingerprint, "stride": 8, "order": [0]}
     record |= {"best_step": 6, "train_bpb": 1, "block_passes": 9, "parameters": 9, "seconds": 9}
-    record |= {"hardware": "none", "torch": "2"}
+    record |= {"hardware": "none", "torch": "2", "code": job._code, "command": job._command}
     record["curve"] = [{"step": i, "train_bpb": 3 - i, "val_bpb": bpb + 2 - i} for i in (1, 2)]
     for split in ["val"] if "--trial" in job.scoring else ["val", "test"]:
         record |= {f"{split}_bpb": bpb, f"{split}_stretch_bits": [bpb] * 64, f"{split}_bytes": 64}
@@ -102,11 +113,39 @@ def test_where_the_shared_recipe_wins_its_runs_are_made_once(toy):
     assert len(found.best_by_size()) == 3
 
 
-@pytest.mark.parametrize("name", verdict.FINALS)
-def test_the_tuned_configs_are_what_the_study_ran(name):
-    job = jobs.make([f"config/{name}.py", "--scale=cpu"], 1, Path("out"))
-    ran = verdict.Study(report.DOCS, "cpu").finals[name][0]
-    assert experiment(asdict(job.cfg)) == experiment(ran["config"])
+def test_after_an_edit_the_study_is_redone_or_marked_and_keeps_nothing_of_the_old_search(toy, code):
+    out = Path("out")
+    pretend_study(toy, out, stack_dropout=0.3)
+    code["model.py"] = "second"
+    for job in study.plan(TINY, out, reuse=True):
+        assert job.finished()
+        job._mark()
+    assert "`shuffle_tuned` † | 3 |" in verdict.Study(out, "cpu").blocks()["finals cpu"]
+
+    first = study.plan(TINY, out)
+    assert not any(job.finished() for job in first) and first[0]._status() == "redo, as its code changed: model.py"
+    pretend(next(job for job in first if job.name.startswith("loop+") and job.cfg.seed == 2), toy, 0.2)
+    half_done = verdict.Study(out, "cpu")
+    assert [r["seed"] for r in half_done.samplers["loop"]] == [1]
+    assert "**Left out:** seeds of `loop`" in half_done.blocks()["study cpu"]
+
+    study._set_aside(pretend_study(toy, out, stack_dropout=0.2))
+    assert (out / "records/cpu/study/superseded/baseline_tuned-seed1.json").exists()
+    text = verdict.Study(out, "cpu").blocks()["study cpu"]
+    assert "†" not in text and "differ" not in text.replace("difference", "")
+
+
+def test_the_tuned_configs_are_what_the_study_ran():
+    for name, (ran, *_) in verdict.Study(report.DOCS, "cpu").finals.items():
+        job = jobs.make([f"config/{name}.py", "--scale=cpu"], 1, Path("out"))
+        assert experiment(asdict(job.cfg)) == experiment(ran["config"])
+
+
+def test_the_scarcity_figure_has_the_sign_of_its_table():
+    found = verdict.Study(report.DOCS, "cpu")
+    found.draw_scarcity(figure := verdict.Figure())
+    table = [float(line["shuffle − baseline"]) for line in found.scarcity_lines()]
+    assert list(figure.axes[0].lines[0].get_ydata()) == pytest.approx(table, abs=1e-4)
 
 
 def test_the_same_study_plans_at_full_scale(toy):
