@@ -57,12 +57,13 @@ class Job:
 
     def _changed_settings(self, stored: dict[str, Any]) -> list[str]:
         """How a record or checkpoint differs from this job, but for its code."""
-        old, new, past = stored["config"], asdict(self.cfg), stored.get("stats", stored)
-        keys = [k for k in experiment(old) | experiment(new) if experiment(old).get(k) != experiment(new).get(k)]
+        old, new = experiment(stored["config"]), experiment(asdict(self.cfg))
+        keys = [key for key in old | new if old.get(key) != new.get(key)]
         found = [f"{key} was {old.get(key, getattr(Config, key, None))}" for key in keys]
         name = self.cfg.dataset
         if "dataset" not in keys and dataset.exists(name) and Dataset(name).fingerprint != stored["fingerprint"]:
             found.append(f"data/{name} was prepared differently")
+        past = stored.get("stats", stored)  # a checkpoint keeps it apart
         start = past.get("fine_tuned_from") or "scratch"
         if past.get("code") and start != self.cfg.init_from:  # a run with no digests did not keep this either
             found.append(f"init_from was {start}")

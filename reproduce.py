@@ -15,7 +15,6 @@ any run whose keys, dataset or code have changed.
 import argparse
 import itertools
 import math
-import signal
 import sys
 import time
 from pathlib import Path
@@ -190,5 +189,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cli.run(main)

@@ -1,5 +1,6 @@
 import math
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,16 @@ START = Point(learning_rate=0.004, muon_lr=0.01, weight_decay=1.0, dropout=0.2)
 
 @pytest.fixture(autouse=True)
 def code(monkeypatch):
-    """The digests of the code, for a test to edit. A plan also tries each sampler, which takes most of its time."""
+    """The digests of the code, for a test to edit. The study is planned dozens of times, so the rest is cached."""
+    resolved, resolve = {}, jobs.resolve
+
+    def resolve_once(files, flags):
+        key = repr((files, flags))
+        resolved[key] = resolved.get(key) or resolve(files, flags)
+        return resolved[key]
+
+    monkeypatch.setattr(jobs, "resolve", resolve_once)
+    monkeypatch.setattr(jobs, "Dataset", cache(jobs.Dataset))
     digests = {"model.py": "first"}
     monkeypatch.setattr(runlog, "_code", lambda cfg, files: dict(digests))
     monkeypatch.setattr(programs, "depths", lambda cfg: [cfg.n_layer])
