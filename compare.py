@@ -137,7 +137,7 @@ def _caveats(rows: Rows) -> str:
         for record in seeds:
             for file, digest in record.get("code", {}).items():
                 if file == "programs.py":  # each sampler has a digest of its own
-                    file = f"{file} (for {record['config']['program']})"
+                    file = f"{file} (for {records._program(record)})"
                 users[file][digest].add(f"`{name}`")
     for file, versions in users.items():
         if len(versions) > 1:

@@ -107,12 +107,14 @@ class Job:
         return ""
 
     def _mark(self) -> None:
-        """Note in the record which files have changed since it was trained, for the tables to show."""
+        """Note in the record what has changed since it was trained, for the tables to show."""
         if self.record.exists():
             record = records.read(self.record)
-            files = [] if self._changed_settings(record) else self._changed_files(record)
-            if files != record.get("outdated", []):
-                records.write(self.record, record | {"outdated": files})
+            changed = self._changed_files(record)
+            if self.ready and self._changed_settings(record):
+                changed.append("the config or dataset")
+            if changed != record.get("outdated", []):
+                records.write(self.record, record | {"outdated": changed})
 
     def commands(self, device: str) -> list[list[str]]:
         """What is left to do: training, from its checkpoint if there is one, and then the record."""

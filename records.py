@@ -93,11 +93,17 @@ def _differences(some: list[Record]) -> dict[str, list[str]]:
     found["fine_tuned_from"] = [r.get("fine_tuned_from") or "-" for r in some]
     found["resumed_with"] = [", ".join(map(_change, r.get("changes", []))) or "-" for r in some]
     found["data"] = _versions([r["fingerprint"] for r in some])
-    for file in dict.fromkeys(file for r in some for file in r.get("code", {})):
-        digests = [r.get("code", {}).get(file) for r in some]
-        if len({r["code"].get(file) for r in some if r.get("code")}) > 1:
-            found[file] = _versions(digests)
+    known = [r for r in some if r.get("code")]
+    for file in dict.fromkeys(file for r in known for file in r["code"]):
+        # Each sampler gives programs.py a digest of its own, so it tells of an edit only within one.
+        peers = [(a, b) for a in known for b in known if file != "programs.py" or _program(a) == _program(b)]
+        if any(a["code"].get(file) != b["code"].get(file) for a, b in peers):
+            found[file] = _versions([r.get("code", {}).get(file) for r in some])
     return {what: values for what, values in found.items() if len(set(values)) > 1}
+
+
+def _program(record: Record) -> str:
+    return record["config"]["program"]
 
 
 def _change(change: dict[str, Any]) -> str:

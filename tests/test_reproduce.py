@@ -349,6 +349,7 @@ def test_rows_are_named_by_what_differs_and_other_code_is_pointed_out():
     assert sorted(names) == ["`baseline dropout=0.1`", "`baseline dropout=0.3`", "`loop dropout=0.3`"]
     assert "from `baseline dropout=0.3`" in text and "Every row has `dataset=toy " in text
     assert "The rows differ in model.py" in text and "programs.py" not in text
+    assert "programs.py" not in records._differences([row[0] for row in records.load(job.record.parent).values()])
     assert not re.search("ab12|cd34|\\+[0-9a-f]{8}", text)
 
 
