@@ -80,6 +80,7 @@ def measure(args: argparse.Namespace) -> Record:
         raise cli.InputError(f"{args.run} has lost the best.pt that its result is of; score it anew with: {remedy}")
     programs._restore(run.sampler_file)
     now = runlog._code(run.cfg, [])
+    del now["programs.py"]  # its digest also depends on the config files, which a run does not keep
     if edited := [file for file, digest in record.get("code", {}).items() if now.get(file, digest) != digest]:
         print(f"note: {', '.join(edited)} changed after training, so the new scores come from other code than val's")
     data = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint)

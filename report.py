@@ -122,7 +122,7 @@ def _scale_blocks(out: Path, scale: str) -> dict[str, str]:
 
 def blocks(out: Path) -> dict[str, str]:
     """The text that belongs between each pair of markers."""
-    found = {}
+    found: dict[str, str] = {}
     for scale in SCALES:
         found |= {f"{name} {scale}": text for name, text in _scale_blocks(out, scale).items()}
         found |= verdict.Study(out, scale).blocks()

@@ -68,16 +68,8 @@ def launch_here(job, command, threads):
     return Mock(poll=lambda: 0)
 
 
-def code_once(cfg, files, known={}, code=runlog._code):  # noqa: B006
-    """runlog._code, which parses every script. Only config files change in these tests."""
-    key = cfg.program, cfg.spectral, *(file.read_bytes() for file in files if "def " in file.read_text())
-    known[key] = known.get(key) or code(cfg, files)
-    return dict(known[key])
-
-
 @pytest.fixture(autouse=True)
 def quick(request, monkeypatch):
-    monkeypatch.setattr(runlog, "_code", code_once)
     monkeypatch.setattr(bench, "matmul_peak", lambda device, dtype: 1e9)
     monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)
     if not request.node.get_closest_marker("slow"):
