@@ -92,7 +92,7 @@ def _load_weights(model: GPT, weights: dict[str, Any]) -> None:
 def open_dataset(name: str, fingerprint: str) -> Dataset:
     """A run's dataset, provided that it is still what the run trained on."""
     again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name, "--tokenizer_from", "RUN")
-    remedy = f"prepare it as it was, with: {again} (evaluate.py --input FILE works without it)"
+    remedy = f"make it with its old flags and text: {again} (evaluate.py --input FILE needs none)"
     if not dataset.exists(name):
         raise InputError(f"there is no dataset in data/{name}; {remedy}")
     data = Dataset(name)

@@ -38,6 +38,7 @@ from tokenizer import Tokenizer
 BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
 STRETCHES = 64
 _MAX_PROGRAMS = 1000
+_MAX_LISTED = 50  # works; --json lists all
 
 
 def report_stride(cfg: Config) -> int:
@@ -189,7 +190,7 @@ def main(argv: list[str] | None = None) -> None:
     used = f"order {programs.show(orders[0])}" if len(orders) == 1 else f"{len(orders)} {run.cfg.program} orders"
     used = used if len(runs) == 1 else f"{len(orders)} orders of {len(runs)} runs"
     print(f"{source} {split}: {score:.4f} bpb ({kind}, stride {stride}, {used})")
-    if len(by_work) > 1:
+    if len(parts) > 1 or 1 < len(by_work) <= _MAX_LISTED:
         for title, value in by_work.items():
             print(f"  {value:.4f}  {title}")
 

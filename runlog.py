@@ -208,8 +208,15 @@ class Log:
         self.first: tuple[int, float] | None = None
         self.score = ""
 
-    def write(self, step: int, loss: float, depth: int, scores: tuple[float, float] | None, **more: float) -> None:
-        row = more | {"step": step, "loss": loss, "depth": depth}
+    def write(
+        self,
+        step: int,
+        loss: float,
+        depth: int,
+        scores: tuple[float, float] | None,
+        more: dict[str, float] | None = None,
+    ) -> None:
+        row = (more or {}) | {"step": step, "loss": loss, "depth": depth}
         if scores:
             row["train_bpb"], row["val_bpb"] = scores
         self._add(row)

@@ -160,7 +160,7 @@ class _Journal:
         scores = self.score() if scoring else None
         if logging:
             row = {name: value.item() for name, value in self.trainer.logged.items()}
-            self.log.write(step, loss.item(), len(order), scores, **row)
+            self.log.write(step, loss.item(), len(order), scores, row)
         if scoring or stopping:
             self.save("ckpt.pt")
         if logging or step == 1:  # last, since Ctrl-C may have closed the pipe that it prints to

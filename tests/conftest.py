@@ -9,6 +9,8 @@ import torch
 from hypothesis import settings
 
 import prepare
+import programs
+import runlog
 import train
 from configurator import parse_args
 from dataset import Dataset
@@ -40,6 +42,8 @@ def toy_text(lines=400, seed=0):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
+    monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)  # slower than a tiny run; one test draws them
 
 
 @pytest.fixture
@@ -84,3 +88,27 @@ def load(path):
 def script(name, *args, **options):
     command = [sys.executable, ROOT / name, *args]
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, **options)
+
+
+def assert_same_run(a, b):
+    for name in "ckpt.pt", "best.pt":
+        torch.testing.assert_close(load(a / name)["model"], load(b / name)["model"], rtol=0, atol=0)
+    torch.testing.assert_close(*(load(run / "ckpt.pt")["training"] for run in (a, b)), rtol=0, atol=0)
+    assert (a / "log.csv").read_text() == (b / "log.csv").read_text()
+
+
+def after_step(patch, step, action):
+    original = Trainer.step
+
+    def stepping(self):
+        outcome = original(self)
+        if self.steps == step:
+            action(self)
+        return outcome
+
+    patch.setattr(Trainer, "step", stepping)
+
+
+def resume(out_dir, *flags):
+    train.main(["--init_from=resume", f"--out_dir={out_dir}", *flags])
+    return Path(out_dir)

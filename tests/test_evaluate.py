@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ import checkpoint
 import evaluate
 import measure
 import prepare
-import sample
 from cli import InputError
 
 
@@ -128,32 +128,35 @@ def test_impossible_requests_are_refused(run):
         ("--order=-1", "out of range"),
         ("--order 0;1", "commas"),
         ("--programs 0", "at least 1"),
+        ("--programs 100000000", "at most 1,000"),
     ]:
         with pytest.raises(InputError, match=message):
             evaluate.main(["run", *args.split()])
 
 
-def test_greedy_sampling_takes_the_likeliest_token_under_the_order_given():
-    model, tokens = random_model(), list(range(20))  # longer than the context
-    for _ in range(5):
-        tokens.append(int(model(torch.tensor([tokens[-12:]]), order=[2, 2])[0][0, -1].argmax()))
-    assert list(sample.generate(model, tokens[:20], 5, [2, 2], 0)) == tokens[20:]
-    assert list(sample.generate(model, tokens[:20], 5, [2, 2], 5.0, top_k=1)) == tokens[20:]
+def test_several_files_are_each_scored_on_their_own(run, scored):
+    texts = {"a.txt": toy_text(5, seed=1), "b.txt": toy_text(9, seed=2)}
+    for name, text in texts.items():
+        Path(name).write_bytes(text.encode())
+    both, alone = scored("--input", *texts, "run"), {name: scored("run", "--input", name) for name in texts}
+    assert both["works"] == {name: found["bpb"] for name, found in alone.items()}
+    assert both["bpb"] * both["bytes"] == pytest.approx(sum(found["bpb"] * found["bytes"] for found in alone.values()))
 
 
-def test_sampling_follows_the_tempered_distribution():
-    model = random_model()
-    drawn = np.bincount([next(sample.generate(model, [1], 1, [], 2.0)) for _ in range(2000)], minlength=37) / 2000
-    np.testing.assert_allclose(
-        drawn, (model(torch.tensor([[1]]), order=[])[0][0, 0].detach() / 2).softmax(0), atol=0.03
-    )
+@pytest.mark.parametrize("count", [0, 500])
+def test_the_train_split_is_what_the_run_trained_on(toy, scored, count):
+    result = json.loads((fit("run", f"--train_tokens={count}") / "result.json").read_text())
+    found = scored("run", "--split", "train")
+    assert (found["bpb"], found["tokens"]) == (result["train_bpb"], count or toy.meta["train_tokens"])
 
 
-def test_any_prompt_works(run, capsys):
-    for start in "", "<|endoftext|> 漢🙂", "long " * 50:
-        capsys.readouterr()
-        sample.main(["run", "--start", start, "--max_new_tokens", "5"])
-        assert (shown := capsys.readouterr().out).startswith(start) and len(shown) > len(start) + 1
+def test_the_advice_for_a_missing_dataset_works(run, scored):
+    expected = scored("run")
+    shutil.rmtree("data")
+    with pytest.raises(InputError, match="--input FILE_OR_DIR --dataset toy --tokenizer_from RUN"):
+        scored("run")
+    prepare.main("--input toy.txt --dataset toy --tokenizer_from run".split())
+    assert scored("run") == expected
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(run):

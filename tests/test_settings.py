@@ -38,6 +38,11 @@ def test_awkward_values_parse():
     )
 
 
+def test_a_value_may_follow_its_key_after_a_space():
+    cfg = config(*"--attn_dropout -1 --compile false --spectral config/loop.py --seed 3 --in_epochs".split())
+    assert (cfg.attn_dropout, cfg.compile, cfg.spectral, cfg.program, cfg.seed) == (-1, False, True, "loop", 3)
+
+
 def test_precedence_is_defaults_scale_files_flags():
     Path("a=1.py").write_text("import math\n_twice = 2\nmax_iters *= _twice\nn_layer = 5\ndropout = 0\n")
     cfg = config("--n_layer=6", "a=1.py", "--scale=cpu")
@@ -84,6 +89,12 @@ def test_only_built_in_datasets_are_sliced_by_default():
         ("--dropuot=0.1", "did you mean 'dropout'"),
         ("--dropout=1", "below 1"),
         ("--learning_rate=nan", "finite"),
+        ("--min_lr 1e-4", "nanoGPT's.*5% of its peak"),
+        ("--gradient_accumulation_steps=4", "micro_batch_size"),
+        ("--eval_only", "evaluate.py"),
+        ("--wandb_log=True", "no wandb"),
+        ("--init_from=gpt2-xl", "GPT-2's weights"),
+        ("--eval_order=0,3", "out of range"),
         ("--max_iters=1.5", "whole number"),
         ("--max_iters --seed=5", "needs a value"),
         ("config/nope.py", "no config file"),

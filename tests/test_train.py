@@ -2,7 +2,6 @@ import copy
 import json
 import math
 import os
-import resource
 import shlex
 import signal
 import subprocess
@@ -12,7 +11,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ADDED, ADDITIONS, ROOT, TINY, fit, load, script, tiny_trainer, toy_text
+from conftest import (
+    ADDED,
+    ADDITIONS,
+    ROOT,
+    TINY,
+    after_step,
+    assert_same_run,
+    fit,
+    load,
+    resume,
+    script,
+    tiny_trainer,
+    toy_text,
+)
 
 import checkpoint
 import prepare
@@ -21,35 +33,13 @@ import runlog
 import train
 from cli import InputError
 from muon import Muon
+from runlog import draw_curves
 from settings import Config, resolve
-from trainer import Trainer, lr_factor
+from trainer import lr_factor
 
 
-def assert_same_run(a, b):
-    for name in "ckpt.pt", "best.pt":
-        torch.testing.assert_close(load(a / name)["model"], load(b / name)["model"], rtol=0, atol=0)
-    torch.testing.assert_close(*(load(run / "ckpt.pt")["training"] for run in (a, b)), rtol=0, atol=0)
-    assert (a / "log.csv").read_text() == (b / "log.csv").read_text()
-
-
-def after_step(patch, step, action):
-    original = Trainer.step
-
-    def stepping(self):
-        outcome = original(self)
-        if self.steps == step:
-            action(self)
-        return outcome
-
-    patch.setattr(Trainer, "step", stepping)
-
-
-def resume(out_dir, *flags):
-    train.main(["--init_from=resume", f"--out_dir={out_dir}", *flags])
-    return Path(out_dir)
-
-
-def test_a_tiny_run_learns(toy):
+def test_a_tiny_run_learns(toy, monkeypatch):
+    monkeypatch.setattr(runlog, "draw_curves", draw_curves)
     recipe = "--max_iters=200 --eval_interval=100 --batch_size=8 --dropout=0 --weight_decay=0.1 --learning_rate=0.02"
     run = fit("run", "config/shuffle.py", *recipe.split())
     counts = torch.bincount(torch.tensor(toy.tokens("val").tolist()))
@@ -160,8 +150,10 @@ def test_resuming_gives_the_uninterrupted_run_bit_for_bit(toy, monkeypatch, flag
     assert_same_run(whole, resume("cut"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_process_goes_on_to_the_same_end(toy, number):
+@pytest.mark.skipif(os.name == "nt", reason="these signals are POSIX's")
+@pytest.mark.parametrize("name", [pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"])
+def test_a_killed_process_goes_on_to_the_same_end(toy, name):
+    number = getattr(signal, name)
     flags, log = ["--program=shuffle", "--max_iters=80", "--eval_interval=3"], Path("a cut/log.csv")
     command = [sys.executable, ROOT / "train.py", *TINY, *flags, "--out_dir=a cut"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -179,6 +171,8 @@ def test_a_killed_process_goes_on_to_the_same_end(toy, number):
 
 def test_a_full_disk_keeps_the_last_checkpoint(run):
     before = {name: (run / name).read_bytes() for name in ("ckpt.pt", "best.pt")}
+
+    resource = pytest.importorskip("resource")
 
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
@@ -248,6 +242,17 @@ def test_fine_tuning_starts_from_the_checkpoints_shape_and_weights(run):
     prepare.main(["--input", "other.txt", "--tokenizer_from", "run"])
     train.main([*flags, "--learning_rate=0", "--muon_lr=0"])
     torch.testing.assert_close(checkpoint.load_run("tuned").model.state_dict(), load("run/best.pt")["model"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    "--n_embd=64000 --n_layer=1000000 --batch_size=1000000000 --max_depth=1000000000 --max_loops=1000000000 "
+    "--max_loops=9000 --mlp_ratio=1000000000 --pointer=1000000000000 --spectral_bins=1000000000".split(),
+)
+def test_sizes_that_cannot_fit_are_refused_by_a_stated_limit(toy, flags):
+    with pytest.raises(InputError, match=r"the limit is the \d+ GB|below \d|at most \d"):
+        fit("run", "--program=loop", flags)
+    assert not Path("run").exists()
 
 
 def test_a_text_too_short_for_the_context_gives_both_sizes(toy):

@@ -1,0 +1,215 @@
+"""A change to the code takes effect, or is refused: docs/hacking.md's examples, and others of their kinds."""
+
+import json
+import math
+import re
+import shutil
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ADDED, ROOT, TINY, after_step, assert_same_run, config, fit, load, resume, script, tiny_trainer
+
+import checkpoint
+import configurator
+import evaluate
+import programs
+import runlog
+import train
+from cli import InputError
+from model import GPT
+from settings import Config
+from trainer import Loss
+
+PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
+SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+
+
+@pytest.fixture
+def code():
+    """A copy of the scripts, to edit."""
+    shutil.copytree(ROOT / "config", "code/config")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, "code")
+    return Path("code").resolve()
+
+
+def edit(path, old, new):
+    text = path.read_text("utf-8")
+    assert text.count(old) == 1, old
+    path.write_text(text.replace(old, new), "utf-8")
+
+
+def result(run):
+    return json.loads(Path(run, "result.json").read_text())
+
+
+def own_sampler(body):
+    Path("mine.py").write_text(f"from programs import sampler\nprogram = 'mine'\n@sampler\ndef mine{body}\n")
+    return "mine.py"
+
+
+def test_the_three_examples_train_together(toy, code):
+    for hunk in "".join(re.findall(r"```diff\n(.*?)```", PAGE, re.S)).split("--- ")[1:]:
+        name, *lines = hunk.splitlines(keepends=True)
+        edit(code / name.strip(), *("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-"))
+    Path("widening.py").write_text(SAMPLER)
+    done = script(code / "train.py", "widening.py", *TINY, "--gate", "--out_dir=run")
+    assert done.returncode == 0, done.stderr
+    assert all(abs(load("run/best.pt")["model"][f"blocks.{i}.gate"] - 1) > 1e-3 for i in range(3))
+    assert runlog.read_log(Path("run"))[-1]["kl"] > 0
+    with pytest.raises(InputError, match=r"keys that this code lacks \(gate\)"):
+        checkpoint.load_run("run")
+
+
+def test_the_python_example(toy, monkeypatch, capsys):
+    run = train.run
+    monkeypatch.setattr(
+        train, "run", lambda file, **keys: run(file, *TINY, **keys | {"dataset": "toy", "max_iters": 3})
+    )
+    exec(FROM_PYTHON, scope := {})
+    assert re.search(r"^\d+\.\d+ The \S", capsys.readouterr().out, re.M)
+    trained = scope["run"]
+    assert trained.score(toy.tokenizer.decode(toy.tokens("val"))) == result(trained.path.parent)["val_bpb"]
+    with pytest.raises(InputError, match="did you mean 'dropout'"):
+        run(dropuot=0.1)
+
+
+@pytest.mark.parametrize("flags", ["", ADDED])
+def test_an_edit_to_forward_reaches_training_scoring_and_sampling(toy, monkeypatch, flags):
+    def forward(self, idx, targets=None, order=None):  # all but token 65 are ruled out
+        logits = 0 * self.predict(self.trunk(self.wte(idx), order), idx) + 50 * (torch.arange(280) == 65)
+        return logits, None if targets is None else self.loss(logits, targets)
+
+    monkeypatch.setattr(GPT, "forward", forward)
+    run = checkpoint.load_run(fit("run", *flags.split()))
+    assert runlog.read_log(Path("run"))[-1]["loss"] == pytest.approx(50)
+    expected = 50 / math.log(2) * (toy.meta["val_tokens"] - 1) / toy.meta["val_bytes"]
+    assert result("run")["val_bpb"] == pytest.approx(expected)
+    assert evaluate.adaptive_bits(run.model, toy.tokens("val")[:9], None, 8, [0])[1] == pytest.approx(50 / math.log(2))
+    assert run.generate(max_new_tokens=3) == "AAA"
+
+
+def test_every_parameter_is_trained_and_every_buffer_reaches_the_scored_model(toy, monkeypatch):
+    class Hacked(GPT):
+        def __init__(self, config):
+            super().__init__(config)
+            self.wpe = torch.nn.Embedding(16, 16)
+            self.extra = torch.nn.ParameterList(torch.ones(shape) for shape in [(), (1, 1, 16), (1, 16)])
+            self.batch_norm = torch.nn.BatchNorm1d(16)
+
+        def trunk(self, x, order=None):
+            x = (x + self.wpe.weight[: x.size(1)]) * self.extra[0] + self.extra[1] * self.extra[2]
+            return super().trunk(self.batch_norm(x.mT).mT, order)
+
+    monkeypatch.setattr(checkpoint, "GPT", Hacked)
+    trainer = tiny_trainer("--weight_decay=0")
+    before = {name: value.clone() for name, value in trainer.ema.state_dict().items()}
+    for _ in range(3):
+        trainer.step()
+    assert [name for name, value in trainer.ema.state_dict().items() if torch.equal(value, before[name])] == []
+    muon, adamw = ({p for group in o.param_groups for p in group["params"]} for o in trainer.optimizers)
+    assert {trainer.model.wpe.weight, *trainer.model.extra} <= adamw and not muon & adamw
+
+
+def test_a_logged_term_is_the_mean_over_micro_batches(toy, monkeypatch):
+    def forward(self, idx, targets, order, plain=Loss.forward):
+        if self.step >= 8:  # a column may begin late
+            self.log["twice"] = 2 * (loss := plain(self, idx, targets, order))
+            return loss
+        return plain(self, idx, targets, order)
+
+    monkeypatch.setattr(Loss, "forward", forward)
+    rows = runlog.read_log(fit("run", "--micro_batch_size=3"))
+    assert [row.get("twice", 0) / row["loss"] for row in rows] == pytest.approx([0] * 8 + [2] * 4)
+
+
+@pytest.mark.parametrize("where", ["config", "programs.py"])
+def test_a_sampler_is_scored_in_its_own_order_when_the_checkpoint_is_chosen_too(toy, monkeypatch, where):
+    def backwards(cfg, rng):
+        return [2, 1, 0]
+
+    backwards.__module__ = "programs"  # as if shuffle had been edited in place
+    monkeypatch.setitem(programs.SAMPLERS, "shuffle", backwards)
+    flag = own_sampler("(cfg, rng): return [2, 1, 0]") if where == "config" else "--program=shuffle"
+    found = result(fit("run", flag, "--max_iters=30", "--eval_interval=30", "--dropout=0"))
+    run, val = checkpoint.load_run("run"), toy.tokens("val")
+    own = evaluate.bpb(evaluate.token_bits(run.model, val, [2, 1, 0], 16), val, toy.tokenizer)
+    assert found["order"] == run.order == [2, 1, 0] and found["best_bpb"] == own < found["val_bpb_by_loops"][0]
+
+
+def test_eval_order_overrides_the_choice(toy):
+    assert result(fit("run", "--program=shuffle", "--eval_order=1,1"))["order"] == [1, 1]
+
+
+def test_a_sampler_in_a_config_file_gets_the_step_and_outlives_the_file(toy, monkeypatch, capsys):
+    file = own_sampler("(cfg, rng, step): return [2] * (1 + step // _span)\n_span = max_iters // 500")
+    whole = fit("whole", file)
+    assert [row["depth"] for row in runlog.read_log(whole)] == [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        after_step(patch, 7, lambda _: signal.raise_signal(signal.SIGINT))
+        fit("cut", file)
+    Path(file).unlink()
+    del programs.SAMPLERS["mine"]
+    assert_same_run(whole, resume("cut"))
+    del programs.SAMPLERS["mine"]
+    capsys.readouterr()
+    evaluate.main(["cut", "--programs", "2", "--json"])
+    assert json.loads(capsys.readouterr().out)["orders"] == [[2] * 4] * 2 and result("cut")["changes"] == []
+
+
+def test_a_third_argument_with_a_default_is_not_the_step():
+    assert programs.draw(config(own_sampler("(cfg, rng, depth=2): return [0] * depth")), None) == [0, 0]
+
+
+def test_a_plain_field_is_a_key_that_the_model_sees():
+    @dataclass
+    class Mine(Config):
+        strength: float = 0
+
+    flags = configurator.parse_args(Mine, ["--strength=-0.5"])[1]
+    assert Mine(**flags).model_config(256).strength == -0.5 and "--strength=0" in configurator.describe(Mine)
+
+
+def test_weights_that_do_not_fit_the_code_are_named(run):
+    state = load(run / "best.pt")
+    torch.save(state | {"model": state["model"] | {"gate": torch.ones(())}}, "hacked.pt")
+    with pytest.raises(InputError, match="does not fit.*gate"):
+        checkpoint.load_run("hacked.pt")
+
+
+@pytest.mark.parametrize(
+    "file, old, new, program, counts",
+    [
+        ("model.py", "h * h", "h", "stack", True),
+        ("model.py", "h * h", "(h*h)  # squared\n", "stack", False),
+        ("model.py", "A small GPT", "A tiny GPT", "stack", False),
+        ("muon.py", "MOMENTUM = 0.95", "MOMENTUM = 0.9", "stack", True),
+        ("programs.py", "size=depth", "size=3", "shuffle", True),
+        ("programs.py", "size=depth", "size=3", "sorted", True),
+        ("programs.py", "size=depth", "size=3", "loop", False),
+        ("programs.py", "def draw(", "@sampler\ndef new(cfg, rng): return [0]\ndef draw(", "shuffle", False),
+        ("spectral.py", "SAMPLE_TOKENS = 1024", "SAMPLE_TOKENS = 9", "stack", False),
+    ],
+)
+def test_the_digest_follows_the_code_that_trains_a_run(code, monkeypatch, file, old, new, program, counts):
+    monkeypatch.setattr(runlog, "HERE", code)
+    before = runlog._code(Config(program=program), [])
+    edit(code / file, old, new)
+    changed = runlog._code(Config(program=program), []).items() - before.items()
+    assert [name for name, _ in changed] == ([file] if counts else [])
+
+
+def test_the_digest_takes_in_a_config_files_sampler_and_a_module_of_ones_own(code, monkeypatch):
+    monkeypatch.setattr(runlog, "HERE", code)
+    edit(code / "model.py", "import math", "import math, layers")
+    digests = []
+    for n in 0, 1:
+        (code / "layers.py").write_text(f"n = {n}")
+        files = [Path(own_sampler(f"(cfg, rng): return [{n}]")), ROOT / "config/loop.py"]
+        digests.append(runlog._code(Config(program="mine"), files))
+    assert (
+        set(dict(digests[0].items() - digests[1].items())) == {"layers.py", "mine.py"} and "loop.py" not in digests[0]
+    )

@@ -1,0 +1,146 @@
+"""A run's folder has one writer, and its result says what was really trained."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from conftest import TINY, after_step, assert_same_run, fit, load, resume
+
+import checkpoint
+import evaluate
+import runlog
+import sample
+import spectral
+import train
+from cli import InputError
+
+
+def result(run):
+    return json.loads(Path(run, "result.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def stopped(toy, monkeypatch):
+    def stop(step, *flags):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            after_step(patch, step, lambda _: signal.raise_signal(signal.SIGINT))
+            fit("cut", *flags)
+        return Path("cut")
+
+    return stop
+
+
+def assert_scores_are_of_its_checkpoint(folder, toy):
+    found, run, val = result(folder), checkpoint.load_run(folder), toy.tokens("val")
+    bpb = evaluate.bpb(evaluate.token_bits(run.model, val, None, 16), val, toy.tokenizer)
+    assert found["best_bpb"] == found["val_bpb_by_loops"][0] == bpb and found["best_step"] == load(run.path)["step"]
+
+
+def test_a_live_run_keeps_other_writers_out(toy, monkeypatch):
+    def intrude(_):
+        for attempt in lambda: fit("run", "--overwrite", "--seed=2"), lambda: resume("run"):
+            with pytest.raises(InputError, match="in use"):
+                attempt()
+
+    whole = fit("whole")
+    after_step(monkeypatch, 7, intrude)
+    assert_same_run(whole, fit("run"))
+
+
+def test_a_run_that_another_finished_meanwhile_is_not_overwritten(toy, monkeypatch):
+    def open_data(*args):
+        monkeypatch.setattr(train, "open_data", plain)
+        fit("run", "--seed=2")
+        return plain(*args)
+
+    plain = train.open_data
+    monkeypatch.setattr(train, "open_data", open_data)
+    with pytest.raises(InputError, match="already holds a run"):
+        fit("run")
+    assert result("run")["config"]["seed"] == 2
+
+
+def test_a_finished_run_takes_no_new_settings_without_new_steps(run):
+    before = result(run)
+    with pytest.raises(InputError, match="would train nothing"):
+        resume(run, "--seed=7", "--learning_rate=0.5")
+    assert result(run) == before and before["changes"] == []
+    assert result(resume(run, "--dtype=bfloat16"))["hardware"] == before["hardware"]
+
+
+def test_changes_on_the_way_are_in_the_result(stopped, monkeypatch):
+    cut, plain = stopped(7), runlog._code
+    first = load(cut / "ckpt.pt")["stats"]["code"]["model.py"]
+    monkeypatch.setattr(runlog, "_code", lambda *args: plain(*args) | {"model.py": "edited"})
+    found = result(resume(cut, "--learning_rate=0.001", "--dtype=bfloat16"))
+    assert [list(change.values()) for change in found["changes"]] == [
+        [7, "learning_rate", 0.006, 0.001],
+        [7, "model.py", first, "edited"],
+    ]
+    assert "float32, eager; from step 7" in found["hardware"]
+
+
+def test_a_resumed_run_remembers_that_it_was_fine_tuned(run, stopped):
+    assert result(resume(stopped(3, "--init_from=run")))["fine_tuned_from"] == "run"
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_resuming_with_no_steps_left_scores_the_last_one(stopped, toy, step):
+    assert_scores_are_of_its_checkpoint(resume(stopped(step), f"--max_iters={step}"), toy)
+    assert result("cut")["best_step"] == step == runlog.read_log(Path("cut"))[-1]["step"]
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"damaged")])
+@pytest.mark.parametrize("max_iters", [12, 13])
+def test_a_lost_best_checkpoints_score_goes_with_it(toy, monkeypatch, capsys, harm, max_iters):
+    after_step(monkeypatch, 12, lambda trainer: [m.wte.weight.data.zero_() for m in (trainer.model, trainer.ema)])
+    before = result(fit("run"))
+    harm(Path("run/best.pt"))
+    assert_scores_are_of_its_checkpoint(resume("run", f"--max_iters={max_iters}"), toy)
+    assert result("run")["best_bpb"] > before["best_bpb"] and "missing or damaged" in capsys.readouterr().out
+
+
+def test_a_log_saved_by_a_spreadsheet_never_blocks_a_run(run):
+    log = run / "log.csv"
+    text, rows = log.read_text(), runlog.read_log(run)
+    quoted = "".join(",".join(f'"{cell}"' for cell in line.split(",")) + "\n" for line in text.splitlines())
+    for readable in "\ufeff" + text.replace("\n", "\r\n").strip(), quoted, text + ",,,,\n\n1":
+        log.write_bytes(readable.encode())
+        assert runlog.read_log(run) == rows
+    for garbled in text.replace(",", ";").replace(".", ",").encode(), text.encode("utf-16"):
+        log.write_bytes(garbled)
+        assert result(resume(run))["best_step"] == 12 and (run / "log-at-step-12.csv").read_bytes() == garbled
+
+
+def test_a_log_that_another_program_holds_catches_up(toy, monkeypatch, capsys):
+    def held(*args, **options):
+        raise PermissionError(13, "Permission denied")
+
+    whole = fit("whole")
+    after_step(monkeypatch, 3, lambda _: monkeypatch.setattr(runlog, "open", held, raising=False))
+    after_step(monkeypatch, 9, lambda _: monkeypatch.delattr(runlog, "open"))
+    assert_same_run(whole, fit("run"))
+    assert capsys.readouterr().out.count("cannot write") == 1
+
+
+def test_an_unfinished_run_says_so_and_the_newest_is_the_default(run, stopped, capsys):
+    cut = stopped(3)
+    Path("copy.pt").write_bytes((cut / "ckpt.pt").read_bytes())
+    for main in evaluate.main, sample.main:
+        main([])
+        assert capsys.readouterr().err.splitlines() == [
+            "using the newest run, cut",
+            "note: the run in cut is unfinished; ckpt.pt is from step 3 of 12",
+        ]
+    assert not checkpoint.load_run("copy.pt").finished and "unfinished" in capsys.readouterr().err
+    os.utime(cut / "ckpt.pt", (0, 0))
+    spectral.main([])
+    assert capsys.readouterr().err == "using the newest run, run\n"
+
+
+def test_a_run_ends_by_naming_its_own_folder_in_what_to_type_next(toy, capsys):
+    train.main([*TINY, "config/loop.py", "--scale=full", "--n_head=2"])
+    shown = capsys.readouterr().out
+    assert "the whole recipe" in shown and f"sample.py {Path('runs/loop-toy-full')}\n" in shown
