@@ -98,7 +98,7 @@ def finish(trainer: Trainer, stats: runlog.Stats) -> None:
     cli.write_atomically(out / "result.json", json.dumps(result, indent=1).encode())
     print(f"{cfg.dataset} val: {result['val_bpb']:.4f} bpb (static, stride {stride}, order {programs.show(order)})")
     print(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it scoring; the run is in {out}")
-    print(f"next:\n  {cli.command('sample', out)}\n  {cli.command('evaluate', out, '--split', 'test')}")
+    print(f"next:\n  {cli.command('sample', out)}\n  {cli.command('evaluate', out)}")
 
 
 def score(trainer: Trainer, tokens: np.ndarray, order: Order, stride: int = 0) -> float:
@@ -298,7 +298,9 @@ def _resume(trainer: Trainer, saved: dict[str, Any], fresh: runlog.Stats) -> run
     say(f"resuming at step {trainer.steps}, with the saved settings; flags override them, config files do not")
     stats, changed = replace(fresh, **{"code": {}} | saved["stats"]), _changed_keys(trainer.cfg, saved)
     if trainer.steps < trainer.cfg.max_iters:
-        now = runlog._code(trainer.cfg, [])
+        kept = checkpoint._sampler_file(Path(trainer.cfg.out_dir) / "ckpt.pt", saved)
+        now = runlog._code(trainer.cfg, [kept] if kept else [])
+        now.pop(checkpoint._SAMPLER_FILE, None)  # a copy of a config file, whose digest stands
         changed |= {file: (was, now[file]) for file, was in stats.code.items() if now.get(file, was) != was}
         stats.code |= now
         if not stats.hardware.endswith(fresh.hardware):

@@ -47,7 +47,7 @@ def result(run):
 
 
 def own_sampler(body):
-    Path("mine.py").write_text(f"from programs import sampler\nprogram = 'mine'\n@sampler\ndef mine{body}\n")
+    Path("mine.py").write_text(f"from programs import loop, sampler\nprogram = 'mine'\n@sampler\ndef mine{body}\n")
     return "mine.py"
 
 
@@ -145,7 +145,7 @@ def test_eval_order_overrides_the_choice(toy):
 
 
 def test_a_sampler_in_a_config_file_gets_the_step_and_outlives_the_file(toy, monkeypatch, capsys):
-    file = own_sampler("(cfg, rng, step): return [2] * (1 + step // _span)\n_span = max_iters // 500")
+    file = own_sampler("(cfg, rng, step): return loop(cfg, rng)[2:3] * (1 + step // _span)\n_span = max_iters // 500")
     whole = fit("whole", file)
     assert [row["depth"] for row in runlog.read_log(whole)] == [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
