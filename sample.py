@@ -7,6 +7,7 @@ python sample.py RUN --order 7,6,5,4,3,2,1,0
 
 import argparse
 import codecs
+import contextlib
 import copy
 import functools
 import itertools
@@ -25,6 +26,7 @@ from cli import InputError
 from model import GPT
 
 _HEALED = 4  # the most tokens at a prompt's end that may be chosen again
+_LONGEST_LOOP = 64  # tokens
 
 
 def generate(
@@ -37,7 +39,7 @@ def generate(
     top_p: float = 1.0,
 ) -> Iterator[int]:
     """Temperature 0 is greedy, and top_k 0 keeps the whole vocabulary."""
-    tokens, next_logits = list(prompt), _predictor(model, order)
+    tokens, next_logits = list(prompt), _predictor(model, order, break_loops=temperature > 0)
     for _ in range(count):
         tokens.append(_choose(next_logits(tokens), temperature, top_k, top_p))
         yield tokens[-1]
@@ -106,7 +108,7 @@ def _heal(run: checkpoint.Run, prompt: str, temperature: float, top_k: int, top_
     return endings[_choose(torch.tensor(scores, dtype=torch.float64), temperature, top_k, top_p)]
 
 
-def _predictor(model: GPT, order: list[int] | None) -> Callable[[list[int]], Tensor]:
+def _predictor(model: GPT, order: list[int] | None, break_loops: bool = False) -> Callable[[list[int]], Tensor]:
     """From tokens to the next one's logits, by a copy of the model that skips what it need not compute."""
     model = copy.deepcopy(model)
     if model.wte.weight.device.type == "mps":  # it keeps a graph for each shape, and the context grows at every step
@@ -120,9 +122,24 @@ def _predictor(model: GPT, order: list[int] | None) -> Callable[[list[int]], Ten
     @torch.no_grad()
     def next_logits(tokens: list[int]) -> Tensor:
         context = torch.tensor([tokens[-model.config.block_size :]], device=model.wte.weight.device)
-        return model(context, order=order)[0][0, -1].cpu().double()
+        with _without_votes(model, context, _looping(tokens) if break_loops else []):
+            return model(context, order=order)[0][0, -1].cpu().double()
 
     return next_logits
+
+
+def _looping(tokens: list[int]) -> list[int]:
+    """The tokens that would go on with a word or phrase that has just come twice running."""
+    lengths = range(1, min(_LONGEST_LOOP, len(tokens) // 2) + 1)
+    return [tokens[-n] for n in lengths if tokens[-n:] == tokens[-2 * n : -n]]
+
+
+def _without_votes(model: GPT, context: Tensor, tokens: list[int]) -> contextlib.AbstractContextManager:
+    """Keep the pointer from voting for these tokens. It feeds on its own output: each repeat is a vote for the next."""
+    if model.pointer is None or not tokens:
+        return contextlib.nullcontext()
+    silenced = torch.isin(context, context.new_tensor(tokens))
+    return model.pointer.register_forward_hook(lambda _, args, votes: votes.masked_fill(silenced, 0))
 
 
 class _Reuse:
