@@ -6,20 +6,20 @@ They import each other by flat names (`import model`), which may be the user's t
 
 import builtins
 import importlib
-import importlib.util
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 _HERE = Path(__file__).resolve().parent
-_MODULES = {path.stem for path in _HERE.glob("*.py")} - {"__init__"}
+_MODULES = {path.stem for path in _HERE.glob("*.py")} - {"__init__"} | {"own_text"}
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
-    if level == 0 and name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
+    if level == 0 and name.partition(".")[0] in _MODULES:
+        builtins.__import__(f"{__name__}.{name}", fromlist=fromlist)
+        return sys.modules[f"{__name__}.{name}"]
     return builtins.__import__(name, globals, locals, fromlist, level)
 
 
@@ -32,18 +32,21 @@ def _running_flat() -> bool:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if _running_flat():  # a second copy of `programs` would keep its own samplers
-            sys.modules[self.name] = importlib.import_module(Path(self.path).stem)
+            sys.modules[self.name] = importlib.import_module(self.name.removeprefix(f"{__name__}."))
         else:
             vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
             super().exec_module(module)
 
 
 class _Finder:
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, _, name = fullname.rpartition(".")
-        if package != __name__ or name not in _MODULES:
+    def find_spec(self, fullname: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        name = fullname.removeprefix(f"{__name__}.")
+        if name == fullname or name.partition(".")[0] not in _MODULES:
             return None
-        return importlib.util.spec_from_loader(fullname, _Loader(fullname, str(_HERE / f"{name}.py")))
+        spec = PathFinder.find_spec(fullname, path)
+        if spec and spec.origin:
+            spec.loader = _Loader(fullname, spec.origin)
+        return spec
 
 
 def __getattr__(name: str) -> ModuleType:

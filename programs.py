@@ -116,14 +116,15 @@ def _restore(file: Path | None) -> None:
 
 # ---- Which orders a run is scored in ----
 
+_MANY = 1000
 _OWN_DRAWS = 4  # the most that are scored of a sampler's own
 _STACK_STANDS_FOR = {"loop", "loop_in_place", "shuffle", "sorted", "permute", "layerdrop"}  # as the post scores them
 
 
-def _many(cfg: Config, count: int = 1000) -> list[Order]:
+def _many(cfg: Config) -> list[Order]:
     """Draws from the first step to the last."""
     rng = np.random.default_rng(0)
-    return [draw(cfg, rng, (cfg.max_iters - 1) * i // (count - 1)) for i in range(count)]
+    return [draw(cfg, rng, (cfg.max_iters - 1) * i // (_MANY - 1)) for i in range(_MANY)]
 
 
 def depths(cfg: Config) -> list[int]:

@@ -90,11 +90,11 @@ def _heal(run: checkpoint.Run, prompt: str, temperature: float, top_k: int, top_
     that could cover the prompt's end competes, with the probability of the whole text that it would make.
     """
     encoding = run.tokenizer.encoding
-    tokens = run.tokenizer.encode(prompt).tolist()
+    tokens, line_end = run.tokenizer.encode(prompt).tolist(), run.tokenizer.encode("\n").tolist()
+    if prompt in ("", "\n"):
+        return line_end, b""
     if len(tokens) <= _HEALED:  # even the first token needs one before it
-        tokens = run.tokenizer.encode("\n").tolist() + tokens
-    if not prompt:
-        return tokens, b""
+        tokens = line_end + tokens
     spellings = encoding.decode_tokens_bytes(range(run.tokenizer.vocab_size))
     next_logits, kept = _predictor(run.model, run.order), 0.0
     endings, scores = [], []

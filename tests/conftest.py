@@ -43,7 +43,10 @@ def toy_text(lines=400, seed=0):
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
-    monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)  # slower than a tiny run; one test draws them
+    # These would take most of a tiny run's time. One test draws the curves.
+    monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)
+    monkeypatch.setattr(programs, "_MANY", 150)
+    monkeypatch.setattr(os, "fsync", lambda file: None)
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 @pytest.fixture
 def code():
     """A copy of the scripts, to edit."""
-    shutil.copytree(ROOT / "config", "code/config")
+    for folder in "config", "own_text":
+        shutil.copytree(ROOT / folder, f"code/{folder}")
     for path in ROOT.glob("*.py"):
         shutil.copy(path, "code")
     return Path("code").resolve()

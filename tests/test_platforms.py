@@ -401,7 +401,8 @@ def dotted(cfg, rng): return [1]
 @pytest.fixture
 def installed():
     """Run Python in a user's folder, with the scripts where pip would put them."""
-    shutil.copytree(ROOT / "config", "site/layershuffle/config")
+    for folder in "config", "own_text":
+        shutil.copytree(ROOT / folder, f"site/layershuffle/{folder}")
     for file in ROOT.glob("*.py"):
         shutil.copy(file, "site/layershuffle")
     for name in "model.py", "dataset.py":

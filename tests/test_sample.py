@@ -110,3 +110,17 @@ def test_any_prompt_works_from_a_flag_or_a_file(run, capsys):
         with pytest.raises(InputError):
             sample.main(["run", flag])
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("phrase", [[7], [7, 8, 9]])
+def test_a_pointer_may_repeat_a_phrase_but_not_feed_on_it(phrase):
+    model = random_model(block_size=48, **ADDITIONS)
+    model.wte.weight.data.zero_()  # the blocks have no opinion
+    model.pointer.register_forward_hook(lambda _, args, votes: votes * 0 + 1e4 * (torch.arange(votes.size(-1)) > 0))
+    sampling = sample._predictor(model, None, break_loops=True)
+    once, twice = [1, *phrase], [1, *phrase, *phrase]
+    torch.testing.assert_close(sampling(once), plain_logits(model, once, None))
+    assert plain_logits(model, twice, None)[7] > 9 and sampling(twice)[7] == 0
+    torch.manual_seed(0)
+    assert list(sample.generate(model, [1, 7, 7], 20, None, 0.8)).count(7) < 15
+    assert list(sample.generate(model, [1, 7, 7], 20, None, 0)) == [7] * 20  # greedy text is the model's own

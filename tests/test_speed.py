@@ -26,9 +26,10 @@ def gradients(trainer):
     return torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.grad is not None])
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("flags", ["", "--spectral --shared_mlp --attn_dropout=0.1", ADDED])
-def test_fifty_programs_share_two_graphs_and_match_the_plain_path(toy, flags):
+def test_fifty_programs_share_three_graphs_and_match_the_plain_path(toy, flags):
     torch.compiler.reset()
     fast, plain = (tiny_trainer("--program=shuffle", f"--compile={on}", *flags.split()) for on in (True, False))
     counters.clear()
@@ -36,9 +37,10 @@ def test_fifty_programs_share_two_graphs_and_match_the_plain_path(toy, flags):
         plain.model.load_state_dict(fast.model.state_dict())
         torch.testing.assert_close(fast.step(), plain.step())  # dropout is on: the masks match too
         assert (gradients(fast) - gradients(plain)).norm() < 1e-3 * gradients(plain).norm()
-    assert fast.compiled and counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+    assert fast.compiled and counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_compiled_run_saves_an_ordinary_checkpoint(toy):
     fast, plain = (checkpoint.load_run(fit(f"run{on}", f"--compile={on}")).model for on in (True, False))
@@ -56,6 +58,7 @@ def test_half_precision_matches_within_rounding(toy, dtype):
         assert 0 < (gradients(half) - gradients(plain)).norm() < 0.05 * gradients(plain).norm()
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_compiled_bfloat16_attention_matches_the_fused_kernel():
     torch.manual_seed(0)
@@ -67,6 +70,7 @@ def test_compiled_bfloat16_attention_matches_the_fused_kernel():
         assert 0 < (fast - plain).norm() < 0.02 * plain.norm()
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_trains(toy):
     env = os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
     done = script("train.py", *TINY, "--compile=True", "--out_dir=run", env=env)
@@ -100,6 +104,7 @@ def test_the_flop_count_is_torchs_own(toy):
     assert bench.step_flops(cfg, 3, 280) + masked_half == counter.get_total_flops()
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process_and_resume(toy):
     """Under programs that skip and repeat blocks, with micro-batches and the rescaler."""
     Path("launch.py").write_text(

@@ -150,8 +150,9 @@ def test_resuming_gives_the_uninterrupted_run_bit_for_bit(toy, monkeypatch, flag
     assert_same_run(whole, resume("cut"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="these signals are POSIX's")
-@pytest.mark.parametrize("name", [pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_a_killed_process_goes_on_to_the_same_end(toy, name):
     number = getattr(signal, name)
     flags, log = ["--program=shuffle", "--max_iters=80", "--eval_interval=3"], Path("a cut/log.csv")

@@ -1,0 +1,1 @@
+"""What prepare.py does with --input. The method needs none of it."""
