@@ -138,7 +138,8 @@ except SystemExit:
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=200, check=True, env=env).stdout
 
-    flags = "--program=shuffle", "--dropout=0", "--spectral", "--micro_batch_size=1"
+    # Few bins, since rounding can tip a switch that lies on an edge into the next one.
+    flags = "--program=shuffle", "--dropout=0", "--spectral", "--spectral_bins=4", "--micro_batch_size=1"
     assert torchrun(*TINY, *flags, "--out_dir=two").count("To go on: torchrun") == 1
     assert load("two/ckpt.pt")["step"] == 7
     assert torchrun("--init_from=resume", "--out_dir=two").count("toy val:") == 1
