@@ -72,8 +72,10 @@ class Config:
     device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
     dtype: str = key("auto", "auto, float32, bfloat16 or float16")
     compile: bool = key(True, "compile the blocks and the loss")
-    # scoring
+    # the order that is scored, and a budget of time
     eval_order: str = key("", "score only this order, such as 0,1,1,5; by default the best of several on val")
+    minutes: float = key(0.0, "time the machine, and set the steps so that the command takes this long", 0)
+    max_epochs: float = key(0.0, "with minutes: take less time rather than more epochs than this; 0 is no limit", 0)
 
     def model_config(self, vocab_size: int) -> GPTConfig:
         values: dict[str, Any] = asdict(self) | {"vocab_size": vocab_size}
@@ -102,18 +104,20 @@ SHAPE_KEYS = [f.name for f in fields(Config) if f.metadata.get("shape")]
 # The keys that say where and how a run is carried out, and leave the experiment the same.
 PLACE_KEYS = "out_dir init_from overwrite".split()
 HOW_KEYS = "device dtype compile micro_batch_size log_interval".split()
+_TIMED_KEYS = "max_iters warmup_iters eval_interval".split()  # under minutes, the machine's speed sets these
 
 
 def experiment(values: dict[str, Any]) -> dict[str, Any]:
     """What makes two runs the same. Defaults are left out, so that adding a key does not change it."""
-    return {k: v for k, v in values.items() if v != getattr(Config, k, None) and k not in PLACE_KEYS + HOW_KEYS}
+    ignored = PLACE_KEYS + HOW_KEYS + (_TIMED_KEYS if values.get("minutes") else [])
+    return {k: v for k, v in values.items() if v != getattr(Config, k, None) and k not in ignored}
 
 
 def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
     """The settings that these files and flags ask for, with the scale decided."""
 
     def read(scale: str, dataset: str) -> Config:
-        values = asdict(Config(scale=scale, dataset=dataset))
+        values = asdict(Config(scale=scale, dataset=dataset, minutes=flags.get("minutes", Config.minutes)))
         if scale == "cpu":
             values = apply_file(Config, HERE / "config/cpu.py", values)
         values |= inherited or {}
@@ -135,4 +139,6 @@ def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] 
         raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
     cfg = read(scale, tried_as_cpu.dataset)
     cfg.scale = scale
+    if "max_iters" in flags:  # the files may have sized the model by the minutes, but the steps are given
+        cfg.minutes = 0.0
     return cfg

@@ -8,6 +8,7 @@
 Later wins: the keys' defaults, the scale (config/cpu.py), config files, flags.
 """
 
+import bisect
 import contextlib
 import copy
 import json
@@ -41,11 +42,12 @@ from trainer import PROGRAMS, Trainer, stream
 
 TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 VAL_SAMPLE = 131_072  # a longer val is sampled until the final score; Shakespeare's is used whole
+_EARLY_GAP = 0.25  # early scorings are this share of the steps so far apart
 
 
 def fit(trainer: Trainer, stats: runlog.Stats) -> None:
     """The training loop."""
-    cfg = trainer.cfg
+    cfg, scorings = trainer.cfg, _scorings(trainer.cfg, trainer)
     with deferred_signals() as caught, _Journal(trainer, stats) as journal:
         while trainer.steps < cfg.max_iters:
             # Draw this step's program, such as [3, 0, 0, 7], and train on one batch with the blocks in that order.
@@ -54,7 +56,7 @@ def fit(trainer: Trainer, stats: runlog.Stats) -> None:
             stats.block_passes += len(order)
 
             stopping = trainer.any_rank(bool(caught))  # by Ctrl-C
-            scoring = trainer.steps % cfg.eval_interval == 0 or trainer.steps == cfg.max_iters
+            scoring = trainer.steps % cfg.eval_interval == 0 or trainer.steps in scorings
             journal.note(loss, order, scoring, stopping)  # log; when scoring, also score val and save
             if stopping:
                 caught.append(signal.SIGTERM)  # in case only another rank was told
@@ -105,6 +107,22 @@ def score(trainer: Trainer, tokens: np.ndarray, order: Order, stride: int = 0) -
     """The averaged weights' bpb, by default at the cheapest stride."""
     bits = evaluate.token_bits(trainer.ema, tokens, order, stride or trainer.cfg.block_size)
     return evaluate.bpb(bits, tokens, trainer.data.tokenizer)
+
+
+def _scorings(cfg: Config, trainer: Trainer) -> set[int]:
+    """The steps that are scored besides each eval_interval: the last and, on a user's text, early ones.
+
+    A short text can be learnt by heart long before the first interval is over, though not within one epoch.
+    """
+    steps, step = {cfg.max_iters}, math.ceil(_steps_per_epoch(trainer))
+    while cfg.dataset not in prepare.BUILT_IN and step < cfg.max_iters and step * _EARLY_GAP < cfg.eval_interval:
+        steps.add(step)
+        step += math.ceil(step * _EARLY_GAP)
+    return steps
+
+
+def _steps_per_epoch(trainer: Trainer) -> float:
+    return len(trainer.train_tokens()) / (trainer.cfg.batch_size * trainer.cfg.block_size)
 
 
 # ---- Logging, saving and stopping ----
@@ -219,10 +237,69 @@ def deferred_signals() -> Iterator[list[int]]:
         sys.exit(128 + caught[0])
 
 
+# ---- Fitting a run into --minutes ----
+
+_TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
+_UNTIMED_SECONDS = 6  # to start Python, draw the curves and exit
+_COMPILING_PAYS = 3  # minutes, from which on compiling makes up for its own time
+
+
+def _timed_keys(trainer: Trainer, started: float, given: dict[str, Any]) -> dict[str, Any]:
+    """Time some steps and scorings, and return a schedule that fills what is left. This uses the trainer up."""
+    cfg, budget, val = trainer.cfg, 60 * trainer.cfg.minutes, trainer.data.tokens("val")
+    depth = float(np.mean(programs.depths(cfg)))
+
+    def step_seconds() -> float:
+        length = int(depth * (trainer.steps + 1)) - int(depth * trainer.steps)  # whole numbers, with that mean
+        trainer.order, clock = [i % cfg.n_layer for i in range(length)], time.perf_counter()
+        trainer.step()[0].item()
+        return time.perf_counter() - clock
+
+    def token_seconds(order: Order) -> float:
+        tokens, clock = spread(val, 2 * evaluate.BATCH_TOKENS[trainer.device.type] + 1), time.perf_counter()
+        score(trainer, tokens, order)
+        return (time.perf_counter() - clock) / len(tokens)
+
+    step_seconds()  # the first one compiles
+    times = [step_seconds()]
+    while trainer.any_rank(sum(times) < _TIMING_SHARE * budget):
+        times.append(step_seconds())
+    token_seconds([])  # the first one finds its memory
+    during, stacks = ([token_seconds(o) for o in some] for some in (programs._to_score(cfg), programs.candidates(cfg)))
+    sampled, of_train = min(len(val), VAL_SAMPLE), min(len(trainer.train_tokens()), TRAIN_SAMPLE)
+    scoring = sum(during) * sampled + during[0] * of_train
+    ending = (sum(during[1:]) + sum(stacks) - (during[0] if len(during) == 1 else 0)) * sampled
+    ending += np.mean(stacks) * (len(val) + of_train) * cfg.block_size / evaluate.report_stride(cfg)
+    left = budget - (time.perf_counter() - started) - ending - _UNTIMED_SECONDS
+    intervals = max(1, min(cfg.max_iters // cfg.eval_interval, int(_SCORING_SHARE * budget / scoring)))
+
+    def schedule(steps: int) -> dict[str, Any]:
+        keys = {
+            "warmup_iters": cfg.warmup_iters * steps // cfg.max_iters,
+            "eval_interval": math.ceil(steps / intervals),
+        }
+        return {"max_iters": steps} | {name: given.get(name, value) for name, value in keys.items()}
+
+    def seconds(steps: int) -> float:
+        planned = replace(cfg, **schedule(steps))
+        count = (steps - 1) // planned.eval_interval + len(_scorings(planned, trainer))
+        return steps * float(np.mean(times)) + count * scoring
+
+    most = math.ceil(cfg.max_epochs * _steps_per_epoch(trainer)) or 2**31
+    steps = bisect.bisect(range(1, most + 1), left, key=seconds)
+    found = [schedule(steps)]
+    if dist.is_initialized():  # all ranks take the leader's
+        dist.broadcast_object_list(found)
+    if found[0]["max_iters"] == 0:
+        needed = (budget - left + seconds(1)) / 60
+        raise InputError(f"starting and scoring alone take {needed:.1f} minutes here; give more, or a smaller model")
+    return found[0]
+
+
 # ---- Starting a run, or resuming one ----
 
 # Resuming cannot change these: the best score so far would no longer compare with the next.
-SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order".split()
+SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order minutes max_epochs".split()
 
 
 def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -237,6 +314,8 @@ def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[st
             raise InputError("--init_from=resume needs the run's folder as --out_dir")
         saved, fixed = checkpoint.read(path := Path(cfg.out_dir) / "ckpt.pt"), SHAPE_KEYS + SCORE_KEYS
         programs._restore(checkpoint._sampler_file(path, saved))
+        if "max_iters" in flags:  # as in resolve, given steps overrule the minutes
+            flags.pop("minutes", None)
         place = {"init_from": "resume", "out_dir": cfg.out_dir, "scale": saved["config"]["scale"]}
         cfg = Config(**saved["config"] | place | {k: v for k, v in flags.items() if (k, v) != ("scale", "auto")})
         if cfg.max_iters < saved["step"]:
@@ -327,12 +406,12 @@ def _begin(trainer: Trainer, saved: dict[str, Any], stats: runlog.Stats, files: 
 
 
 def _say_scale(cfg: Config) -> None:
-    if cfg.scale == "full":
+    if cfg.scale == "full" and not cfg.minutes:
         say(
-            f"scale full: the whole recipe, {cfg.max_iters:,} steps on {cfg.dataset}, which can take an hour or more "
+            f"scale full: the whole recipe, on {cfg.dataset}, which can take an hour or more "
             "on a small GPU; --scale=cpu is a scale model that takes minutes anywhere"
         )
-    elif cfg.train_tokens or cfg.block_size < Config.block_size:
+    elif cfg.scale == "cpu" and (cfg.train_tokens or cfg.block_size < Config.block_size):
         text = f"{cfg.train_tokens:,} tokens" if cfg.train_tokens else "all"
         say(
             f"scale cpu: a scale model (width {cfg.n_embd}, context {cfg.block_size}, {text} of {cfg.dataset}), "
@@ -350,7 +429,13 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    trainer = Trainer(cfg, open_data(cfg, saved), say)
+    data = open_data(cfg, saved)
+    if cfg.minutes and cfg.init_from != "resume":
+        cfg.compile = flags.get("compile", cfg.compile and cfg.minutes >= _COMPILING_PAYS)
+        keys = _timed_keys(Trainer(cfg, data, lambda line: None), stats.since[0], flags) | {"compile": cfg.compile}
+        cfg = replace(cfg, **keys)
+        say("to repeat this run exactly, add " + " ".join(f"--{name}={value}" for name, value in keys.items()))
+    trainer = Trainer(cfg, data, say)
     stats.hardware = trainer.describe()
 
     if is_leader() and not cfg.out_dir:
@@ -363,7 +448,7 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
         else:
             stats = _resume(trainer, saved, stats)
         size = sum(p.numel() for p in trainer.model.parameters())
-        epochs = cfg.max_iters * cfg.batch_size * cfg.block_size / len(trainer.train_tokens())
+        epochs = cfg.max_iters / _steps_per_epoch(trainer)
         say(f"{cfg.out_dir}: {size:,} parameters, program {cfg.program}, {epochs:.1f} epochs, on {trainer.describe()}")
 
         try:

@@ -1,0 +1,73 @@
+"""--minutes, on a made-up clock that only steps and scored tokens advance."""
+
+import json
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from conftest import TINY, after_step, assert_same_run, resume
+
+import evaluate
+import runlog
+import train
+from cli import InputError
+from settings import experiment
+from trainer import Trainer
+
+UNTIMED = [flag for flag in TINY if not re.match("--(max_iters|warmup_iters|eval_interval)", flag)]
+
+
+@pytest.fixture
+def clock(toy, monkeypatch):
+    now, step, token_bits = [0.0], Trainer.step, evaluate.token_bits
+
+    def stepping(self):
+        loss, order = step(self)
+        now[0] += 1 + 0.5 * len(order)
+        return loss, order
+
+    def scoring(model, tokens, order, stride):
+        now[0] += 1e-4 * len(tokens) * (1 + len(order)) * 16 / stride
+        return token_bits(model, tokens, order, stride)
+
+    monkeypatch.setattr(Trainer, "step", stepping)
+    monkeypatch.setattr(evaluate, "token_bits", scoring)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    return now
+
+
+def timed(out_dir, *flags):
+    train.main([*UNTIMED, f"--out_dir={out_dir}", *flags])
+    return json.loads(Path(out_dir, "result.json").read_text())["config"]
+
+
+@pytest.mark.parametrize("program", ["stack", "loop"])
+def test_a_run_fills_its_minutes_and_the_flags_that_it_prints_repeat_it(clock, capsys, program):
+    first = timed("timed", f"--program={program}", "--minutes=3")
+    assert clock[0] + train._UNTIMED_SECONDS == pytest.approx(180, rel=0.05)
+    flags = re.search("exactly, add (.*)", capsys.readouterr().out)[1].split()
+    again = timed("again", f"--program={program}", "--minutes=3", *flags)
+    assert_same_run(Path("timed"), Path("again"))
+    assert "max_iters" in experiment(again) and "max_iters" not in experiment(first)
+
+
+def test_a_timed_run_resumes_exactly(clock, monkeypatch):
+    timed("whole", "--minutes=1")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        after_step(patch, 7, lambda _: signal.raise_signal(signal.SIGINT))
+        timed("cut", "--minutes=1")
+    assert_same_run(Path("whole"), resume("cut", "--minutes=1"))
+
+
+def test_max_epochs_ends_it_sooner_and_too_little_time_is_refused(clock):
+    assert timed("run", "--minutes=5", "--max_epochs=2.5", "--train_tokens=256")["max_iters"] == 10
+    with pytest.raises(InputError, match="give more"):
+        timed("short", "--minutes=0.1")
+    assert not Path("short").exists()
+
+
+def test_a_users_short_text_is_scored_early(toy):
+    timed("run", "--train_tokens=256", "--max_iters=16")  # an epoch is 4 steps, and the interval 300
+    assert [row["step"] for row in runlog.read_log(Path("run")) if "val_bpb" in row] == [4, 5, 7, 9, 12, 15, 16]
