@@ -90,7 +90,8 @@ class GPT(nn.Module):
         return logits
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+        """Cross-entropy, spelt out, which compiles to faster code than F.cross_entropy."""
+        return (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, targets[..., None])).mean()
 
     def head(
         self, x: Tensor, targets: Tensor | None = None, idx: Tensor | None = None, last: int = 0
