@@ -6,7 +6,8 @@ evaluation takes a gradient step on each stretch of text once that has been pred
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -48,28 +49,51 @@ def predictions(
         model.cpu()
     cache = Cache(model)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, betas=(0.0, 0.99), fused=True)  # RMSprop, debiased
-    config, states = model.config, model.wte.weight.new_zeros(1, 0, model.config.n_embd)
-    # Under an attention window, a state depends on so few tokens that the earlier ones need not be run again.
-    depth = config.n_layer if order is None else len(order)
-    reach = depth * (config.window + 1) if config.window else config.block_size
-    trunk, predict = model.trunk, model.predict
-
-    def renew(x: Tensor, order: list[int] | None, n: int) -> Tensor:
-        """The trunk's states, of which only the last n are new. A pointer sees the old ones as they were."""
-        nonlocal states
-        new = trunk(x[:, -(reach + n) :], order)[:, -n:]
-        states = torch.cat([states.detach(), new], dim=1)[:, -x.size(1) :]
-        return states
-
+    hidden: deque[Tensor] = deque(maxlen=1)
+    model.norm.register_forward_hook(lambda _, args, output: hidden.append(output.detach()))
+    last_logits = _shortcut(model, order) if _shortcut_holds(model, order) else None
     for start, first, end in spans:
         window = torch.from_numpy(tokens[start:end].astype(np.int64)).to(model.wte.weight.device)
         idx, targets, n = window[None, :-1], window[first - start :], end - first
-        # The model's own forward runs, with two of its parts cut down to the n tokens that this span scores.
-        vars(model).update(trunk=functools.partial(renew, n=n), predict=functools.partial(predict, last=n))
-        logits = model(idx, order=order)[0][0]
+        logits = last_logits(idx, n) if last_logits else model(idx, order=order)[0][0, -n:]
         with torch.no_grad():
-            probs = cache.mix(logits.softmax(dim=-1), model.norm(states[0, -n:]), targets)
+            probs = cache.mix(logits.softmax(dim=-1), hidden[0][0, -n:], targets)
         yield probs, targets
         optimizer.zero_grad()
         F.cross_entropy(logits, targets).backward()
         optimizer.step()
+
+
+def _shortcut(model: GPT, order: list[int] | None) -> Callable[[Tensor, int], Tensor]:
+    """The logits of a window's n new tokens: the model's own forward, with its trunk and head cut down to those."""
+    config, states = model.config, model.wte.weight.new_zeros(1, 0, model.config.n_embd)
+    # Under an attention window, a state depends on so few tokens that the earlier ones need not be run again.
+    depth = config.n_layer if order is None else len(order)
+    reach = depth * (config.window + 1) if config.window else config.block_size
+
+    def last_logits(idx: Tensor, n: int) -> Tensor:
+        def trunk(x: Tensor, order: list[int] | None) -> Tensor:
+            nonlocal states  # a pointer sees the old ones as they were
+            new = model.trunk(x[:, -(reach + n) :], order)[:, -n:]
+            states = torch.cat([states.detach(), new], dim=1)[:, -x.size(1) :]
+            return states
+
+        view = copy.copy(model)  # it shares the weights
+        vars(view).update(trunk=trunk, predict=functools.partial(model.predict, last=n))
+        return view(idx, order=order)[0][0]
+
+    return last_logits
+
+
+@torch.no_grad()
+def _shortcut_holds(model: GPT, order: list[int] | None) -> bool:
+    """Whether it gives the plain logits, as it may not for an edited model."""
+    T, n = model.config.block_size, 2
+    idx = torch.arange(T, device=model.wte.weight.device)[None] % model.config.vocab_size
+    last_logits = _shortcut(model, order)
+    try:
+        last_logits(idx[:, :-n], T - n)
+        short, plain = last_logits(idx, n), model(idx, order=order)[0][0, -n:]
+    except (RuntimeError, TypeError):
+        return False
+    return short.shape == plain.shape and torch.allclose(short, plain, atol=1e-3, rtol=0)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import dataset
+import runlog
 from cli import InputError, command, write_atomically
 from dataset import Dataset
 from model import GPT, Rescaler
@@ -153,5 +154,15 @@ def load_run(run: str | Path, device: torch.device | str = "cpu") -> Run:
     cfg, tokenizer = Config(**state["config"]), Tokenizer(state["tokenizer"])
     model = build_model(cfg, tokenizer.vocab_size)
     _load_weights(model, state["model"])
-    about = state["fingerprint"], path, _finished(path, state), _sampler_file(path, state)
-    return Run(cfg, model.to(device).eval(), state["order"], tokenizer, *about)
+    if (was := state.get("code", {}).get("model.py")) and was != runlog._code(cfg, [])["model.py"]:
+        print(f"note: model.py has changed since it trained {path}, so scores may have too", file=sys.stderr)
+    return Run(
+        cfg,
+        model.to(device).eval(),
+        state["order"],
+        tokenizer,
+        state["fingerprint"],
+        path,
+        finished=_finished(path, state),
+        sampler_file=_sampler_file(path, state),
+    )

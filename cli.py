@@ -43,6 +43,9 @@ def run(main: Callable[[], object]) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))  # so that clean-up runs
     try:
         main()
+    except BrokenPipeError:  # as in `sample.py | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, InputError) else 1)

@@ -11,6 +11,8 @@ from dataclasses import Field, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from cli import HERE, InputError
 
 T = TypeVar("T")
@@ -64,6 +66,8 @@ def convert(schema: type, name: str, value: Any, where: str) -> Any:
     low, below = declared.metadata.get("low", -math.inf), declared.metadata.get("below", math.inf)
     if isinstance(value, Path):
         value = str(value)
+    elif isinstance(value, np.generic):
+        value = value.item()
     try:
         if isinstance(value, str):
             value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)

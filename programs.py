@@ -4,11 +4,13 @@ To add one, write a function like those below, here or in a config file, and tra
 It may take a third argument, `step`, counted from 0.
 """
 
+import contextlib
 import functools
 import inspect
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +73,8 @@ def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
         raise InputError(f"there is no program {cfg.program!r}; define it, or choose from {', '.join(SAMPLERS)}")
     function, step = SAMPLERS[cfg.program], cfg.max_iters - 1 if step is None else step
     order = function(cfg, rng, step) if _takes_step(function) else function(cfg, rng)
+    if order is None:
+        raise InputError(f"the sampler {cfg.program} returned None; have it return a list of block indices")
     return checked([int(i) for i in islice(order, _MAX_DEPTH + 1)], cfg.n_layer)
 
 
@@ -101,8 +105,11 @@ def show(order: Order) -> str:
 
 
 def _source(cfg: Config) -> str:
-    """The config file that defines the run's sampler, if one does, for the run's folder to keep."""
-    return getattr(inspect.unwrap(SAMPLERS[cfg.program]), "__globals__", {}).get("__source__", "")
+    """For the run's folder to keep: the config file that defines its sampler, or an import of the module that does."""
+    scope = getattr(inspect.unwrap(SAMPLERS[cfg.program]), "__globals__", globals())
+    if "__source__" in scope:
+        return scope["__source__"]
+    return "" if scope.get("__name__", "__main__") in (__name__, "__main__") else f"import {scope['__name__']}\n"
 
 
 def _restore(file: Path | None) -> None:
@@ -118,18 +125,26 @@ def _restore(file: Path | None) -> None:
 
 _MANY = 1000
 _OWN_DRAWS = 4  # the most that are scored of a sampler's own
-_STACK_STANDS_FOR = {"loop", "loop_in_place", "shuffle", "sorted", "permute", "layerdrop"}  # as the post scores them
+# The post scores its samplers as the looped stack alone. One whose draws have another digest has been edited.
+_AS_IN_THE_POST = {
+    "loop": "794c85c2",
+    "loop_in_place": "d12d6e6f",
+    "shuffle": "e25f1ef7",
+    "sorted": "26cd28a4",
+    "permute": "6f0bbf01",
+    "layerdrop": "4ebad418",
+}
 
 
-def _many(cfg: Config) -> list[Order]:
+def _many(cfg: Config, count: int) -> list[Order]:
     """Draws from the first step to the last."""
     rng = np.random.default_rng(0)
-    return [draw(cfg, rng, (cfg.max_iters - 1) * i // (_MANY - 1)) for i in range(_MANY)]
+    return [draw(cfg, rng, (cfg.max_iters - 1) * i // (count - 1)) for i in range(count)]
 
 
 def depths(cfg: Config) -> list[int]:
     """The lengths of many draws, so that a sampler need not declare how deep it goes."""
-    return [len(order) for order in _many(cfg)]
+    return [len(order) for order in _many(cfg, _MANY)]
 
 
 def looped(cfg: Config, loops: int) -> Order:
@@ -150,12 +165,18 @@ def typical(cfg: Config) -> Order:
     return orders[(len(orders) - 1) // 2]
 
 
+def _digest_of_draws(cfg: Config) -> str:
+    """Tells samplers apart by what they do."""
+    return f"{zlib.crc32(repr(_many(cfg, 50)).encode()):08x}"
+
+
 def _own_draws(cfg: Config) -> list[Order]:
-    """A few orders that the sampler draws at the end of training, unless the looped stack can stand for them."""
-    if cfg.program in _STACK_STANDS_FOR and SAMPLERS[cfg.program].__module__ == __name__:
-        trained = {pair for order in _many(cfg) for pair in pairwise(order)}
-        if trained >= set(pairwise(range(cfg.n_layer))):  # or else it has been edited, and never runs the stack
-            return []
+    """A few orders that a sampler of the user's draws at the end of training."""
+    if cfg.program in _AS_IN_THE_POST:
+        at_its_sizes = replace(cfg, n_layer=8, min_depth=4, max_depth=32, min_loops=1, max_loops=4, layerdrop=0.2)
+        with contextlib.suppress(InputError):  # an edited one may not fit them
+            if _digest_of_draws(at_its_sizes) == _AS_IN_THE_POST[cfg.program]:
+                return []
     rng = np.random.default_rng(0)
     distinct = dict.fromkeys(tuple(draw(cfg, rng)) for _ in range(4 * _OWN_DRAWS))
     return [list(order) for order in distinct][:_OWN_DRAWS]

@@ -25,7 +25,8 @@ from settings import Config
 RUN_FILES = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "switches.png", "maps.png")
 COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb")
 # These cannot move a score, or do so only through the keys and the dataset, which a run keeps anyway.
-_NOT_DIGESTED = {"adapt", "cli", "configurator", "hardware", "prepare", "runlog", "sample", "settings", "tokenizer"}
+_NOT_DIGESTED = {"adapt", "cli", "configurator", "hardware", "prepare", "runlog", "sample", "tokenizer"}
+_AT_IMPORT = {path: path.read_bytes() for path in HERE.glob("*.py")}
 
 
 def refuse_taken(cfg: Config) -> None:
@@ -93,11 +94,14 @@ def _code(cfg: Config, files: list[Path]) -> dict[str, str]:
     todo = [HERE / "train.py", *files]
     for path in todo:
         source = _parse(path.read_bytes())
-        if source.has_functions or path not in files:
+        if source.has_functions or source.imports or path not in files:
             sources[path] = source
         for name in sorted(source.imports - skipped):
-            places = [folder / f"{name.replace('.', '/')}.py" for folder in (HERE, path.parent)]
-            todo += [place for place in places if place.is_file() and place not in todo][:1]
+            stems = [folder / name.replace(".", "/") for folder in (HERE, path.parent)]
+            places = [place for stem in stems for place in (stem.with_suffix(".py"), stem / "__init__.py")]
+            found = next((place for place in places if place.is_file()), None)
+            if found and found not in todo:
+                todo.append(found)
 
     # Of the samplers, only the run's counts, and any that other code names.
     samplers = [entry for source in sources.values() for entry in source.samplers.items()]
@@ -107,9 +111,16 @@ def _code(cfg: Config, files: list[Path]) -> dict[str, str]:
 
     digests = {}
     for path, source in sources.items():
-        used = [part.meaning for name, part in source.samplers.items() if name in named]
-        digests[path.name] = hashlib.sha256(repr([source.meaning, used]).encode()).hexdigest()[:8]
+        used = [part.meaning for sampler, part in source.samplers.items() if sampler in named]
+        name = path.name if path in files or path.parent in (HERE, Path()) else f"{path.parent.name}/{path.name}"
+        digests[name] = hashlib.sha256(repr([source.meaning, used]).encode()).hexdigest()[:8]
     return dict(sorted(digests.items()))
+
+
+def _edited_since_import() -> list[str]:
+    """Files that this process may be running an older version of, as a notebook does."""
+    edited = [path for path, code in _AT_IMPORT.items() if path.exists() and path.read_bytes() != code]
+    return [path.name for path in edited]
 
 
 class _Source:
@@ -119,7 +130,12 @@ class _Source:
         nodes = list(ast.walk(tree))
         self.has_functions = any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes)
         self.imports = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        self.imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.module:
+                self.imports |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.ClassDef) and node.name == "Config":  # a run keeps its keys anyway
+                node.body = [part for part in node.body if not isinstance(part, ast.AnnAssign)]
+        self.patches = any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes)
         self.samplers: dict[str, _Source] = {}
         for node in list(tree.body):
             if isinstance(node, ast.FunctionDef) and "sampler" in map(ast.unparse, node.decorator_list):

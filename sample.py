@@ -145,12 +145,15 @@ def _without_votes(model: GPT, context: Tensor, tokens: list[int]) -> contextlib
 class _Reuse:
     """A block's forward, for one that looks only `reach` tokens back: most of its output is the last call's."""
 
-    def __init__(self, forward: Callable[[Tensor, Tensor], Tensor], reach: int, passes: int) -> None:
+    def __init__(self, forward: Callable[..., Tensor], reach: int, passes: int) -> None:
         self.forward, self.reach = forward, reach
         self.calls: deque[tuple[Tensor, Tensor]] = deque(maxlen=passes)  # input and output; the oldest is a token ago
         self.sound: bool | None = None  # checked once, since an edited block may look further
 
-    def __call__(self, x: Tensor, rope: Tensor) -> Tensor:
+    def __call__(self, *args: Tensor, **more: Tensor) -> Tensor:
+        if more or len(args) != 2:  # the block has been edited to take more
+            return self.forward(*args, **more)
+        x, rope = args
         y = self.patched(x, rope, *self.calls[0]) if self.calls and self.sound is not False else None
         if y is not None and self.sound is None:
             whole = self.forward(x, rope)

@@ -11,11 +11,13 @@ Later wins: the keys' defaults, the scale (config/cpu.py), config files, flags.
 import bisect
 import contextlib
 import copy
+import inspect
 import json
 import math
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -215,6 +217,7 @@ class _Journal:
         state: dict[str, Any] = {"model": trainer.ema.state_dict(), "config": asdict(self.cfg), "order": self.order}
         state |= {"tokenizer": trainer.data.tokenizer.spec, "fingerprint": trainer.data.fingerprint}
         state |= {"step": trainer.steps, "finished": last, "own_sampler": bool(programs._source(self.cfg))}
+        state["code"] = self.stats.code
         if name == "ckpt.pt":
             state |= {"training": trainer.state_dict(), "stats": self.stats.now()}
         checkpoint.save(self.out / name, state)
@@ -224,14 +227,15 @@ class _Journal:
 def deferred_signals() -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM in a list, so that the step in progress can finish and be saved."""
     caught: list[int] = []
-    before = [signal.signal(number, lambda number, _: caught.append(number)) for number in STOP_SIGNALS]
+    handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = [signal.signal(number, lambda number, _: caught.append(number)) for number in handled]
     try:
         yield caught
     except RuntimeError:
         if not caught:  # otherwise the same Ctrl-C killed the compiler, and the last save stands
             raise
     finally:
-        for number, handler in zip(STOP_SIGNALS, before, strict=True):
+        for number, handler in zip(handled, before, strict=True):
             signal.signal(number, handler)
     if caught:
         sys.exit(128 + caught[0])
@@ -327,7 +331,7 @@ def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[st
         cfg = resolve(files, flags, {name: saved["config"][name] for name in [*fixed, "block_size"]})
     for name in fixed:
         if getattr(cfg, name) != (was := saved["config"][name]):
-            raise InputError(f"{name} is {was} in the checkpoint and cannot change; give --{name}={was}")
+            raise InputError(f"{name} is {was!r} in the checkpoint and cannot change; give --{name}={was}")
     if cfg.init_from == "resume" and cfg.max_iters == saved["step"]:
         if idle := sorted(_changed_keys(cfg, saved).keys() - {"max_iters"}):
             raise InputError(f"no steps are left, so a new {idle[0]} would train nothing; raise --max_iters as well")
@@ -375,15 +379,21 @@ def _resume(trainer: Trainer, saved: dict[str, Any], fresh: runlog.Stats) -> run
     """Go on from ckpt.pt. Returns the run's totals, with a note of whatever is different from here on."""
     trainer.restore(saved)
     say(f"resuming at step {trainer.steps}, with the saved settings; flags override them, config files do not")
-    stats, changed = replace(fresh, **{"code": {}} | saved["stats"]), _changed_keys(trainer.cfg, saved)
+    stats = replace(fresh, **saved["stats"])
+    kept = checkpoint._sampler_file(Path(trainer.cfg.out_dir) / "ckpt.pt", saved)
+    now = runlog._code(trainer.cfg, [kept] if kept else [])
+    now.pop(checkpoint._SAMPLER_FILE, None)  # a copy of a config file, whose digest stands
+    then = saved["stats"].get("code", {})  # the first release kept none
+    edits = {file: (was, now[file]) for file, was in then.items() if now.get(file, was) != was}
+    stats.code = then | now
     if trainer.steps < trainer.cfg.max_iters:
-        kept = checkpoint._sampler_file(Path(trainer.cfg.out_dir) / "ckpt.pt", saved)
-        now = runlog._code(trainer.cfg, [kept] if kept else [])
-        now.pop(checkpoint._SAMPLER_FILE, None)  # a copy of a config file, whose digest stands
-        changed |= {file: (was, now[file]) for file, was in stats.code.items() if now.get(file, was) != was}
-        stats.code |= now
         if not stats.hardware.endswith(fresh.hardware):
             stats.hardware += f"; from step {trainer.steps}, {fresh.hardware}"
+    elif edits and (Path(trainer.cfg.out_dir) / "result.json").exists():
+        raise InputError(
+            f"the run is finished, and {', '.join(edits)} has changed since; raise --max_iters to train on"
+        )
+    changed = _changed_keys(trainer.cfg, saved) | edits
     for what, (was, value) in changed.items():
         say(f"{what} changes from {was} to {value}, and the result will say so")
         stats.changes.append({"step": trainer.steps, "what": what, "from": was, "to": value})
@@ -405,6 +415,21 @@ def _begin(trainer: Trainer, saved: dict[str, Any], stats: runlog.Stats, files: 
             cli.write_atomically(Path(cfg.out_dir) / checkpoint._SAMPLER_FILE, source.encode())
 
 
+def _code_in_use(cfg: Config, files: list[Path]) -> dict[str, str]:
+    """The digests of the code on disk, and what a user should know where that is not all that will run."""
+    code = runlog._code(cfg, files)
+    for name in code.keys() & runlog._edited_since_import():
+        say(f"note: {name} has changed since Python imported it, so the old code may be running; restart Python")
+        code[name] += "?"
+    for file in files:
+        if runlog._parse(file.read_bytes()).patches:
+            say(f"note: if {file} patches other code, scoring, sampling and resuming will not see it; edit that code")
+    defined_in = Path(inspect.getfile(programs.SAMPLERS[cfg.program])).name
+    if not any(Path(name).name == defined_in for name in code):  # but in the caller's script, or a notebook
+        code["sampler"] = programs._digest_of_draws(cfg)
+    return code
+
+
 def _say_scale(cfg: Config) -> None:
     if cfg.scale == "full" and not cfg.minutes:
         say(
@@ -423,7 +448,7 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
     """Train a run to its end. Returns its folder."""
     stats = runlog.Stats(runlog.code_commit())
     cfg, saved = configure(files, flags)
-    stats.code = runlog._code(cfg, files)
+    stats.code = _code_in_use(cfg, files)
     _say_scale(cfg)
     if (device := hardware.pick_device(cfg.device)).type == "cuda":
         torch.cuda.set_device(device)

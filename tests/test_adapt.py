@@ -93,3 +93,8 @@ def test_each_work_starts_afresh_and_the_model_is_untouched():
     alone = evaluate.adaptive_bits(model, np.concatenate([first[-1:], second]), ORDER, 5, [0])
     assert both[0] == 0 and both[1:].all() and np.array_equal(both[30:], alone[1:])
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("changes", [{}, ADDITIONS])
+def test_the_models_as_they_stand_take_the_shortcut(changes):
+    assert adapt._shortcut_holds(random_model(block_size=32, **changes), ORDER)

@@ -5,21 +5,38 @@ import math
 import re
 import shutil
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from conftest import ADDED, ROOT, TINY, after_step, assert_same_run, config, fit, load, resume, script, tiny_trainer
+from conftest import (
+    ADDED,
+    ROOT,
+    TINY,
+    after_step,
+    assert_same_run,
+    config,
+    fit,
+    load,
+    random_model,
+    resume,
+    script,
+    tiny_trainer,
+)
 
+import adapt
 import checkpoint
 import configurator
 import evaluate
 import programs
 import runlog
+import sample
 import train
 from cli import InputError
-from model import GPT
+from model import GPT, Block
 from settings import Config
 from trainer import Loss
 
@@ -132,8 +149,7 @@ def test_a_sampler_is_scored_in_its_own_order_when_the_checkpoint_is_chosen_too(
     def backwards(cfg, rng):
         return [2, 1, 0]
 
-    backwards.__module__ = "programs"  # as if shuffle had been edited in place
-    monkeypatch.setitem(programs.SAMPLERS, "shuffle", backwards)
+    monkeypatch.setitem(programs.SAMPLERS, "shuffle", backwards)  # as if it had been edited in place
     flag = own_sampler("(cfg, rng): return [2, 1, 0]") if where == "config" else "--program=shuffle"
     found = result(fit("run", flag, "--max_iters=30", "--eval_interval=30", "--dropout=0"))
     run, val = checkpoint.load_run("run"), toy.tokens("val")
@@ -187,6 +203,8 @@ def test_weights_that_do_not_fit_the_code_are_named(run):
         ("model.py", "h * h", "h", "stack", True),
         ("model.py", "h * h", "(h*h)  # squared\n", "stack", False),
         ("model.py", "A small GPT", "A tiny GPT", "stack", False),
+        ("settings.py", "self.attn_dropout < 0", "self.attn_dropout <= 0", "stack", True),
+        ("settings.py", "    # the optimizer", "    mine: int = 0", "stack", False),
         ("muon.py", "MOMENTUM = 0.95", "MOMENTUM = 0.9", "stack", True),
         ("programs.py", "size=depth", "size=3", "shuffle", True),
         ("programs.py", "size=depth", "size=3", "sorted", True),
@@ -205,12 +223,77 @@ def test_the_digest_follows_the_code_that_trains_a_run(code, monkeypatch, file, 
 
 def test_the_digest_takes_in_a_config_files_sampler_and_a_module_of_ones_own(code, monkeypatch):
     monkeypatch.setattr(runlog, "HERE", code)
-    edit(code / "model.py", "import math", "import math, layers")
+    edit(code / "model.py", "import math", "import math\nfrom hacks import layers")
     digests = []
     for n in 0, 1:
-        (code / "layers.py").write_text(f"n = {n}")
+        (code / "hacks").mkdir(exist_ok=True)
+        (code / "hacks/layers.py").write_text(f"n = {n}")
         files = [Path(own_sampler(f"(cfg, rng): return [{n}]")), ROOT / "config/loop.py"]
         digests.append(runlog._code(Config(program="mine"), files))
     assert (
-        set(dict(digests[0].items() - digests[1].items())) == {"layers.py", "mine.py"} and "loop.py" not in digests[0]
+        set(dict(digests[0].items() - digests[1].items())) == {"hacks/layers.py", "mine.py"}
+        and "loop.py" not in digests[0]
     )
+
+
+def test_only_the_posts_samplers_as_they_stand_are_scored_as_the_stack_alone(monkeypatch):
+    for name in programs.SAMPLERS:
+        assert len(programs._to_score(Config(program=name, n_layer=3, max_depth=9))) == 1
+    monkeypatch.setitem(programs.SAMPLERS, "shuffle", lambda cfg, rng: [7, *programs.shuffle(cfg, rng), 0])
+    assert [(order[0], order[-1]) for order in programs._to_score(Config(program="shuffle"))] == [(0, 7)] + [(7, 0)] * 4
+
+
+def test_code_that_is_not_on_disk_as_it_runs_is_told_apart(toy, monkeypatch, capsys):
+    digests = []
+    for order in [0], [1]:
+        programs.SAMPLERS["mine"] = lambda cfg, rng, order=order: order
+        digests.append(train._code_in_use(Config(program="mine"), []))
+    assert set(dict(digests[0].items() - digests[1].items())) == {"sampler"}
+    monkeypatch.setitem(runlog._AT_IMPORT, ROOT / "model.py", b"an older version")
+    Path("patch.py").write_text("import model\nmodel.LOGIT_CAP = 30.0")
+    code = train._code_in_use(Config(), [Path("patch.py")])
+    assert code["model.py"] != digests[0]["model.py"] and "patch.py" in code
+    assert re.search("restart Python\n.*patches other code", capsys.readouterr().out)
+
+
+def test_a_sampler_that_a_config_imports_is_found_again(toy, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    own_sampler("(cfg, rng): return [2, 0]")
+    Path("uses.py").write_text("import mine\nprogram = 'mine'")
+    fit("run", "uses.py")
+    del programs.SAMPLERS["mine"], sys.modules["mine"]
+    found = result(resume("run", "--max_iters=13"))
+    assert found["block_passes"] == 26 and len(found["changes"]) == 1
+
+
+def test_numpy_numbers_are_numbers():
+    assert [configurator.convert(Config, "dropout", value, "") for value in (np.float32(0.5), np.int64(0))] == [0.5, 0]
+
+
+@pytest.mark.parametrize("hack", ["positions", "twice", "bigram", "inline", "x0"])
+def test_an_edited_model_is_the_one_that_adapts_and_samples(monkeypatch, hack):
+    trunk, block, table = GPT.trunk, Block.forward, torch.randn(37, 37)
+
+    def forward(self, idx, targets=None, order=None):
+        x = x0 = self.wte(idx)
+        if hack in ("inline", "x0"):
+            for i in order:
+                x = self.blocks[i](x, self.rope[:, : x.size(1)], *([x0] if hack == "x0" else []))
+        else:
+            x = self.trunk(self.trunk(x, order) if hack == "twice" else x, order)
+        return self.predict(x, idx) + (table[idx] if hack == "bigram" else 0), None
+
+    monkeypatch.setattr(GPT, "forward", forward)
+    monkeypatch.setattr(Block, "forward", lambda self, x, rope, x0=0: block(self, x + x0, rope))
+    if hack == "positions":
+        monkeypatch.setattr(GPT, "trunk", lambda self, x, order: trunk(self, x + table[: x.size(1), :16], order))
+    monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
+    monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
+    model, tokens = random_model(window=2, block_size=24), torch.randint(37, (60,))
+    static = evaluate.token_bits(model, tokens.numpy(), [1, 0], 3)
+    np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens.numpy(), [1, 0], 3, [0]), static, atol=1e-4)
+    next_logits = sample._predictor(model, [1, 0])
+    for n in range(20, 30):
+        plain = model(tokens[None, :n][:, -24:], order=[1, 0])[0][0, -1].double()
+        torch.testing.assert_close(next_logits(tokens[:n].tolist()), plain, atol=1e-4, rtol=0)

@@ -144,3 +144,12 @@ def test_a_run_ends_by_naming_its_own_folder_in_what_to_type_next(toy, capsys):
     train.main([*TINY, "config/loop.py", "--scale=full", "--n_head=2"])
     shown = capsys.readouterr().out
     assert "the whole recipe" in shown and f"sample.py {Path('runs/loop-toy-full')}\n" in shown
+
+
+def test_other_code_does_not_score_a_finished_run_unannounced(run, monkeypatch, capsys):
+    before, plain = result(run), runlog._code
+    monkeypatch.setattr(runlog, "_code", lambda *args: plain(*args) | {"model.py": "edited"})
+    with pytest.raises(InputError, match="model.py has changed since"):
+        resume(run)
+    evaluate.main(["run"])
+    assert result(run) == before and "model.py has changed since" in capsys.readouterr().err
