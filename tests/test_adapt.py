@@ -30,7 +30,7 @@ def distributions(model, tokens, stride=5):
 
 
 @pytest.mark.parametrize("changes", [{}, ADDITIONS, ADDITIONS | {"window": 1}])
-@pytest.mark.parametrize("stride", [1, 5, 12])
+@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.slow), 5, 12])
 def test_a_token_changes_neither_its_own_prediction_nor_an_earlier_one(stride, changes):
     model, tokens = random_model(**changes), text(45)
     before = distributions(model, tokens, stride)

@@ -110,6 +110,7 @@ def test_impossible_settings_are_refused_before_any_work(args, message):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_mistake_in_a_config_file_is_one_line_and_a_failure():
     Path("mine.py").write_text("weight_decy = 1")
     done = script("train.py", "mine.py")
@@ -123,6 +124,7 @@ def test_help_lists_every_key_and_its_meaning(capsys):
     assert all(f"--{f.name}=" in shown and f.metadata["meaning"] in shown for f in fields(Config))
 
 
+@pytest.mark.slow
 def test_importing_a_script_runs_nothing():
     Path("importer.py").write_text(f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n")
     with open("importer.py", "a") as file:

@@ -123,6 +123,7 @@ def test_where_the_shared_recipe_wins_its_runs_are_made_once(toy):
     assert len(found.best_by_size()) == 3
 
 
+@pytest.mark.slow
 def test_after_an_edit_the_study_is_redone_or_marked_and_keeps_nothing_of_the_old_search(toy, code):
     out = Path("out")
     pretend_study(toy, out, stack_dropout=0.3)

@@ -138,7 +138,7 @@ def test_muon_matches_torchs():
 
 @pytest.mark.parametrize(
     "flags",
-    [f"--program={name}" for name in programs.SAMPLERS]
+    [pytest.param(f"--program={name}", marks=pytest.mark.slow) for name in programs.SAMPLERS]
     + ["--program=shuffle --spectral --shared_mlp", ADDED, "--in_epochs --train_tokens=200"],
 )
 def test_resuming_gives_the_uninterrupted_run_bit_for_bit(toy, monkeypatch, flags):
@@ -170,6 +170,7 @@ def test_a_killed_process_goes_on_to_the_same_end(toy, name):
     assert_same_run(fit("whole", *flags), Path("a cut"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(run):
     before = {name: (run / name).read_bytes() for name in ("ckpt.pt", "best.pt")}
 
@@ -222,6 +223,7 @@ def test_a_checkpoint_from_before_a_key_was_added_resumes_and_fine_tunes(toy):
     assert_same_run(resume(new, "--max_iters=15"), resume(old, "--max_iters=15"))
 
 
+@pytest.mark.slow
 def test_a_pointer_learns_to_copy_what_the_blocks_cannot_see(toy):
     def cost_of_a_repeat(*flags):
         trainer = tiny_trainer("--n_layer=1", "--window=3", "--dropout=0", "--max_iters=100", *flags)
