@@ -1,5 +1,7 @@
+import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -115,3 +117,15 @@ def after_step(patch, step, action):
 def resume(out_dir, *flags):
     train.main(["--init_from=resume", f"--out_dir={out_dir}", *flags])
     return Path(out_dir)
+
+
+def result(run):
+    return json.loads(Path(run, "result.json").read_text(), parse_constant=pytest.fail)
+
+
+def copy_of_the_code(target):
+    for folder in "config", "own_text":
+        shutil.copytree(ROOT / folder, Path(target, folder))
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, target)
+    return Path(target).resolve()

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 import signal
 import sys
 from dataclasses import dataclass
@@ -19,9 +18,11 @@ from conftest import (
     after_step,
     assert_same_run,
     config,
+    copy_of_the_code,
     fit,
     load,
     random_model,
+    result,
     resume,
     script,
     tiny_trainer,
@@ -47,21 +48,13 @@ SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 @pytest.fixture
 def code():
     """A copy of the scripts, to edit."""
-    for folder in "config", "own_text":
-        shutil.copytree(ROOT / folder, f"code/{folder}")
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, "code")
-    return Path("code").resolve()
+    return copy_of_the_code("code")
 
 
 def edit(path, old, new):
     text = path.read_text("utf-8")
     assert text.count(old) == 1, old
     path.write_text(text.replace(old, new), "utf-8")
-
-
-def result(run):
-    return json.loads(Path(run, "result.json").read_text())
 
 
 def own_sampler(body):

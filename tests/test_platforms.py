@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ADDITIONS, ROOT, TINY, random_model
+from conftest import ADDITIONS, ROOT, TINY, copy_of_the_code, random_model
 
 import cli
 import hardware
@@ -401,10 +401,7 @@ def dotted(cfg, rng): return [1]
 @pytest.fixture
 def installed():
     """Run Python in a user's folder, with the scripts where pip would put them."""
-    for folder in "config", "own_text":
-        shutil.copytree(ROOT / folder, f"site/layershuffle/{folder}")
-    for file in ROOT.glob("*.py"):
-        shutil.copy(file, "site/layershuffle")
+    copy_of_the_code("site/layershuffle")
     for name in "model.py", "dataset.py":
         Path(name).write_text("MINE = True")
     Path("mine.py").write_text(TWO_SAMPLERS)

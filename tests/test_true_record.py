@@ -1,12 +1,11 @@
 """A run's folder has one writer, and its result says what was really trained."""
 
-import json
 import os
 import signal
 from pathlib import Path
 
 import pytest
-from conftest import TINY, after_step, assert_same_run, fit, load, resume
+from conftest import TINY, after_step, assert_same_run, fit, load, result, resume
 
 import checkpoint
 import evaluate
@@ -15,10 +14,6 @@ import sample
 import spectral
 import train
 from cli import InputError
-
-
-def result(run):
-    return json.loads(Path(run, "result.json").read_text(), parse_constant=pytest.fail)
 
 
 @pytest.fixture
