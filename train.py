@@ -201,16 +201,16 @@ class _Journal:
 
     def score_saved_best(self) -> float:
         """The score to beat. It is measured again, since best.pt may have been lost or replaced."""
-        model, tokenizer = copy.deepcopy(self.trainer.ema), self.trainer.data.tokenizer
         try:
             best = checkpoint.read(self.out / "best.pt")
+            model = copy.deepcopy(self.trainer.ema)
             checkpoint._load_weights(model, best["model"])
         except InputError:
             if self.stats.best_bpb < math.inf:
                 print(f"note: {self.out / 'best.pt'} is missing or damaged; the best from here on takes its place")
             return math.inf
         bits = (evaluate.token_bits(model, self.val, order, self.cfg.block_size) for order in self.orders)
-        return min(evaluate.bpb(some, self.val, tokenizer) for some in bits)
+        return min(evaluate.bpb(some, self.val, self.trainer.data.tokenizer) for some in bits)
 
     def save(self, name: str) -> None:
         trainer, last = self.trainer, self.trainer.steps == self.cfg.max_iters
