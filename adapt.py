@@ -74,7 +74,7 @@ def _shortcut(model: GPT, order: list[int] | None) -> Callable[[Tensor, int], Te
     def last_logits(idx: Tensor, n: int) -> Tensor:
         def trunk(x: Tensor, order: list[int] | None) -> Tensor:
             nonlocal states  # a pointer sees the old ones as they were
-            new = model.trunk(x[:, -(reach + n) :], order)[:, -n:]
+            new = model.trunk(x[:, -min(reach + n, config.block_size) :], order)[:, -n:]
             states = torch.cat([states.detach(), new], dim=1)[:, -x.size(1) :]
             return states
 

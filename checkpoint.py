@@ -116,13 +116,14 @@ class Run:
     sampler_file: Path | None = None
 
     def score(self, text: str) -> float:
-        """Bits per byte: static, in the run's own order, at its reported stride."""
+        """Bits per byte: static, in the run's own order, at its reported stride and context."""
         import evaluate
 
         tokens = self.tokenizer.encode(text)
         if len(tokens) < 2:
             raise InputError("the text has under two tokens, and the first is never scored; give a longer one")
-        bits = evaluate.token_bits(self.model, tokens, self.order, evaluate.report_stride(self.cfg))
+        context = evaluate._report_context(self.cfg, self.model, self.order)
+        bits = evaluate.token_bits(self.model, tokens, self.order, evaluate.report_stride(self.cfg), context)
         return evaluate.bpb(bits, tokens, self.tokenizer)
 
     def generate(self, prompt: str = "", **options: Any) -> str:

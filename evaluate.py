@@ -6,6 +6,7 @@ python evaluate.py RUN --order 0,1,1,5       # any order
 python evaluate.py RUN --programs 16         # mean probability over 16 random orders
 python evaluate.py RUN1 RUN2                 # mean probability over several runs
 python evaluate.py RUN --adapt               # learn from the text as it is scored
+python evaluate.py RUN --context 16384       # let a pointer see further than it was trained to
 python evaluate.py RUN --input a.txt b.txt   # any text
 """
 
@@ -14,6 +15,7 @@ import functools
 import itertools
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,14 @@ _MAX_LISTED = 50  # works; --json lists all
 
 def report_stride(cfg: Config) -> int:
     """The stride of reported figures. It is one per scale, since it moves a score more than methods do."""
-    return max(1, cfg.block_size // (8 if cfg.scale == "full" else 2))
+    return max(1, min(cfg.eval_context or cfg.block_size, cfg.block_size) // (8 if cfg.scale == "full" else 2))
+
+
+def _report_context(cfg: Config, model: GPT, order: Order) -> int:
+    if cfg.eval_context > cfg.block_size and not adapt._shortcut_holds(model, order):
+        print(f"note: this edited model cannot reuse its states, so it sees {cfg.block_size} tokens", file=sys.stderr)
+        return cfg.block_size
+    return cfg.eval_context or cfg.block_size
 
 
 def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[tuple[int, int, int]]:
@@ -55,12 +64,27 @@ def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[tuple[int, 
         start, first = start + stride, end
 
 
+def _spans(model: GPT, order: Order | None, n_tokens: int, stride: int, context: int) -> list[tuple[int, int, int]]:
+    """The windows for any context. Beyond block_size, each reaches further back, for the pointer alone."""
+    block_size = model.config.block_size
+    if context <= block_size:
+        return list(windows(n_tokens, context or block_size, stride))
+    if model.pointer is None or not adapt._shortcut_holds(model, order):
+        raise InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
+    return [(max(0, end - 1 - context), first, end) for _, first, end in windows(n_tokens, block_size, stride)]
+
+
 @torch.no_grad()
-def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int) -> np.ndarray:
+def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int, context: int = 0) -> np.ndarray:
     """Each token's cost in bits, in float32. The first has no context and is not scored: it gets 0."""
-    device, T = model.wte.weight.device, min(model.config.block_size, len(tokens) - 1)
-    spans = list(windows(len(tokens), T, stride))
+    device, T = model.wte.weight.device, min(context or model.config.block_size, len(tokens) - 1)
+    spans = _spans(model, order, len(tokens), stride, context)
     bits = np.zeros(len(tokens), np.float32)
+    if context > model.config.block_size:  # each state is computed once, and kept for the pointer
+        last_logits, text = adapt._shortcut(model, order), torch.from_numpy(tokens.astype(np.int64)).to(device)
+        for start, first, end in spans:
+            bits[first:end] = _bits(last_logits(text[None, start : end - 1], end - first), text[first:end])
+        return bits
     per_batch = max(1, BATCH_TOKENS[device.type] // max(1, T))
     for i in range(0, len(spans), per_batch):
         batch = spans[i : i + per_batch]
@@ -71,20 +95,23 @@ def token_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int)
             scored[row, first - start - 1 : end - start - 1] = True
         idx, keep = torch.from_numpy(rows).to(device), torch.from_numpy(scored).to(device)
         logits, _ = model(idx[:, :-1], order=order)
-        nats: Tensor = torch.nn.functional.cross_entropy(logits[keep], idx[:, 1:][keep], reduction="none")
-        bits[batch[0][1] : batch[-1][2]] = nats.cpu().numpy() / math.log(2)
+        bits[batch[0][1] : batch[-1][2]] = _bits(logits[keep], idx[:, 1:][keep])
     return bits
 
 
-def adaptive_bits(model: GPT, tokens: np.ndarray, order: Order | None, stride: int, starts: list[int]) -> np.ndarray:
+def _bits(logits: Tensor, targets: Tensor) -> np.ndarray:
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="none").cpu().numpy() / math.log(2)
+
+
+def adaptive_bits(
+    model: GPT, tokens: np.ndarray, order: Order | None, stride: int, starts: list[int], context: int = 0
+) -> np.ndarray:
     """The same, from a model that learns as it goes, and begins afresh at each of `starts`."""
     bits = np.zeros(len(tokens), np.float32)
     for start, end in itertools.pairwise([*starts, len(tokens)]):
         done = max(start, 1)
         work = tokens[done - 1 : end]  # one token of the last work, so that this one's first is scored too
-        for probs, targets in adapt.predictions(
-            model, work, order, windows(len(work), model.config.block_size, stride)
-        ):
+        for probs, targets in adapt.predictions(model, work, order, _spans(model, order, len(work), stride, context)):
             bits[done : done + len(targets)] = -probs.gather(1, targets[:, None])[:, 0].log2().cpu().numpy()
             done += len(targets)
     return bits
@@ -112,6 +139,10 @@ def per_work(bits: np.ndarray, works: list[dict[str, Any]]) -> dict[str, float]:
     return {w["title"]: float(part.sum(dtype=np.float64) / w["bytes"]) for w, part in zip(works, parts, strict=True)}
 
 
+def _sliding(cfg: Config, stride: int, context: int) -> str:
+    return f"stride {stride}" if context == cfg.block_size else f"context {context}, stride {stride}"
+
+
 def chosen_orders(run: checkpoint.Run, args: argparse.Namespace) -> list[Order]:
     if args.programs is None:
         return [run.order if args.order is None else programs.parse(args.order, run.cfg.n_layer)]
@@ -133,6 +164,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0, help="seeds those orders")
     parser.add_argument("--adapt", action="store_true", help="learn from text already scored, afresh for each work")
     parser.add_argument("--stride", type=int, help="default: block_size / 8, or / 2 at CPU scale; --adapt caps at 128")
+    parser.add_argument("--context", type=int, help="the most tokens that a prediction sees (default: the run's own)")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_intermixed_args(argv)
@@ -142,7 +174,12 @@ def main(argv: list[str] | None = None) -> None:
 
     hardware.keep_freed_memory()
     runs = [checkpoint.load_run(path, hardware.pick_device(args.device)) for path in args.runs]
-    run, context = runs[0], min(other.cfg.block_size for other in runs)
+    run = runs[0]
+    if args.context is not None:
+        if args.context < 1:
+            raise InputError(f"--context must be at least 1, not {args.context}")
+        for other in runs:
+            other.cfg.eval_context = args.context
     for path, other in zip(args.runs, runs, strict=True):
         if other.tokenizer.spec != run.tokenizer.spec or not (args.input or other.fingerprint == run.fingerprint):
             raise InputError(f"{path} and {args.runs[0]} were trained on different datasets; score them one at a time")
@@ -150,10 +187,14 @@ def main(argv: list[str] | None = None) -> None:
     if args.adapt:
         usual = min(usual, adapt.STRIDE)
     stride = usual if args.stride is None else args.stride
-    if not 1 <= stride <= context:
-        raise InputError(f"--stride must be from 1 to the context, block_size={context}, not {stride}")
-    members = [(other.model, order) for other in runs for order in chosen_orders(other, args)]
-    orders = [order for _, order in members]
+    members = [
+        (other.model, order, args.context or _report_context(other.cfg, other.model, order))
+        for other in runs
+        for order in chosen_orders(other, args)
+    ]
+    orders, context = [order for _, order, _ in members], max(seen for *_, seen in members)
+    if not 1 <= stride <= (most := min(min(seen, model.config.block_size) for model, _, seen in members)):
+        raise InputError(f"--stride must be from 1 to the context or block_size, here {most}, not {stride}")
 
     if args.input:
         source, split = ", ".join(map(str, args.input)), "input"
@@ -175,7 +216,7 @@ def main(argv: list[str] | None = None) -> None:
     def scored(tokens: np.ndarray, works: list[dict[str, Any]]) -> np.ndarray:
         starts = [work["start"] for work in works]
         scorer = functools.partial(adaptive_bits, starts=starts) if args.adapt else token_bits
-        return mix([scorer(model, tokens, order, stride) for model, order in members])
+        return mix([scorer(model, tokens, order, stride, context=seen) for model, order, seen in members])
 
     by_part = [scored(*part) for part in parts]  # each file on its own, so that none is another's context
     by_work = {t: v for bits, (_, works) in zip(by_part, parts, strict=True) for t, v in per_work(bits, works).items()}
@@ -184,12 +225,12 @@ def main(argv: list[str] | None = None) -> None:
     kind = "adaptive" if args.adapt else "static" if len(members) == 1 else "ensemble"
     if args.json:
         result = {"bpb": score, "kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders}
-        sizes = {"tokens": len(tokens), "bytes": int(run.tokenizer.token_bytes[tokens].sum())}
+        sizes = {"context": context, "tokens": len(tokens), "bytes": int(run.tokenizer.token_bytes[tokens].sum())}
         print(json.dumps(result | sizes | {"works": by_work}))
         return
     used = f"order {programs.show(orders[0])}" if len(orders) == 1 else f"{len(orders)} {run.cfg.program} orders"
     used = used if len(runs) == 1 else f"{len(orders)} orders of {len(runs)} runs"
-    print(f"{source} {split}: {score:.4f} bpb ({kind}, stride {stride}, {used})")
+    print(f"{source} {split}: {score:.4f} bpb ({kind}, {_sliding(run.cfg, stride, context)}, {used})")
     if len(parts) > 1 or 1 < len(by_work) <= _MAX_LISTED:
         for title, value in by_work.items():
             print(f"  {value:.4f}  {title}")

@@ -57,11 +57,12 @@ def adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
     """What evaluate.py --adapt gives, and how long it takes."""
     stride = min(evaluate.report_stride(run.cfg), adapt.STRIDE)
     found = {"kind": "adaptive", "stride": stride, "commit": runlog.code_commit()}
+    found["context"] = context = evaluate._report_context(run.cfg, run.model, run.order)
     found["hardware"] = hardware.describe(run.model.wte.weight.device)
     for split in splits:
         tokens, clock = data.tokens(split), time.perf_counter()
         starts = [work["start"] for work in data.meta[f"{split}_works"]]
-        bits = evaluate.adaptive_bits(run.model, tokens, run.order, stride, starts)
+        bits = evaluate.adaptive_bits(run.model, tokens, run.order, stride, starts, context)
         found |= evaluate.summary(split, bits, tokens, run.tokenizer)
         found[f"{split}_seconds"] = time.perf_counter() - clock
     return found
@@ -87,7 +88,8 @@ def measure(args: argparse.Namespace) -> Record:
 
     def scores(split: str, orders: list[Order]) -> Record:
         tokens = data.tokens(split)
-        bits = evaluate.mix([evaluate.token_bits(run.model, tokens, order, record["stride"]) for order in orders])
+        sliding = record["stride"], records._context(record)
+        bits = evaluate.mix([evaluate.token_bits(run.model, tokens, order, *sliding) for order in orders])
         return evaluate.summary(split, bits, tokens, run.tokenizer)
 
     splits = ["val"]

@@ -11,6 +11,7 @@ Shapes are B windows of T tokens, at width C.
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,9 +38,12 @@ class GPTConfig:
     pointer: int = 0
     window: int = 0
     mix_previous: bool = False
+    spelling: bool = False
+    bigrams: int = 0
 
 
 class GPT(nn.Module):
+    wte: nn.Embedding | _RichEmbedding
     rope: Tensor
 
     def __init__(self, config: GPTConfig) -> None:
@@ -52,7 +56,9 @@ class GPT(nn.Module):
         shared = MLP(config) if config.shared_mlp else None
         self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
         self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
-        self.pointer = Pointer(config) if config.pointer else None  # the record's
+        self.pointer = Pointer(config) if config.pointer else None  # the record's, as is this embedding:
+        if config.spelling or config.bigrams:
+            self.wte = _RichEmbedding(config, self.wte.weight)
 
         half = config.n_embd // config.n_head // 2
         angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
@@ -210,7 +216,7 @@ def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, p: float, one_pass: bool) 
     return torch.cat(bands, dim=2)
 
 
-# ---- The record's additions, each off by default: pointer, window and mix_previous ----
+# ---- The record's additions, each off by default: pointer, window, mix_previous, spelling and bigrams ----
 
 _FADING_POWER, _FADING_RANGE = 0.3, 0.2  # votes fade as distance ** -power; each query moves the power in this unit
 _FADING_START = 8  # added to the distance, so that the nearest tokens do not take all
@@ -261,6 +267,48 @@ class MixPrevious(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.share * (previous(x) - x)
+
+
+_SPELLING_ROWS, _SPELLING_PARTS = 4096, 8
+_SPELLING_SHARE, _BIGRAM_SHARE = 0.35, 0.5  # these slow the added tables' learning
+_HASH_PRIME = 40_507
+
+
+class _RichEmbedding(nn.Module):
+    """A token's own row, plus rows that it shares with tokens spelt like it, plus one for it and the token before."""
+
+    parts: Tensor  # (vocab_size, _SPELLING_PARTS): each token's rows in `letters`
+
+    def __init__(self, config: GPTConfig, rows: Tensor) -> None:
+        super().__init__()
+        table = nn.Embedding.from_pretrained
+        self.own = table(rows.detach(), freeze=False)
+        self.letters = table(rows.new_zeros(_SPELLING_ROWS, config.n_embd), freeze=False) if config.spelling else None
+        self.pairs = table(rows.new_zeros(config.bigrams, config.n_embd), freeze=False) if config.bigrams else None
+        self.register_buffer("parts", torch.zeros(config.vocab_size, _SPELLING_PARTS, dtype=torch.long))
+
+    def spell(self, tokens: list[bytes]) -> None:
+        """Hash each token's stem, beginnings, endings, case and length. A checkpoint keeps the result."""
+        rows = []
+        for token in tokens:
+            stem = token.strip().lower()
+            kind = bytes([token[:1] == b" ", token.isupper(), token.istitle(), token.isalpha(), token[-1:] == b"\n"])
+            parts = [stem, stem[:4], stem[:2], stem[-3:], stem[-2:], stem[-1:], kind, b"%d" % len(token)]
+            rows.append([zlib.crc32(part, i) % _SPELLING_ROWS for i, part in enumerate(parts)])
+        self.parts.copy_(torch.tensor(rows))
+
+    @property
+    def weight(self) -> Tensor:
+        """The head is tied to this, so spelling helps it too."""
+        if self.letters is None:
+            return self.own.weight
+        return self.own.weight + _SPELLING_SHARE * F.embedding_bag(self.parts, self.letters.weight, mode="sum")
+
+    def forward(self, idx: Tensor) -> Tensor:
+        x = F.embedding(idx, self.weight)
+        if self.pairs is not None:
+            x = x + _BIGRAM_SHARE * self.pairs((previous(idx) * _HASH_PRIME + idx) % self.pairs.num_embeddings)
+        return x
 
 
 def previous(x: Tensor, dim: int = 1) -> Tensor:

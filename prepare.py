@@ -33,6 +33,7 @@ from tokenizer import GPT2_PATTERN, GPT4_PATTERN, MAX_VOCAB, WHOLE_WORD_PATTERN,
 
 MAX_BYTES = 500_000_000
 VOCAB_SIZE = 2048
+_BYTES_PER_MERGE = 300  # of train; a short text cannot teach a model many tokens
 
 
 # The built-in datasets
@@ -173,9 +174,11 @@ def store(
 ) -> None:
     """With built_in=False, the text is the user's own even if a built-in dataset has its name."""
     if tokenizer is None:
-        usual, pattern = TOKENIZERS[name] if built_in and name in TOKENIZERS else (VOCAB_SIZE, WHOLE_WORD_PATTERN)
+        train = "".join(text for _, text in splits["train"])
+        by_length = min(VOCAB_SIZE, 256 + reading._size(train) // _BYTES_PER_MERGE)
+        usual, pattern = TOKENIZERS[name] if built_in and name in TOKENIZERS else (by_length, WHOLE_WORD_PATTERN)
         vocab_size = vocab_size or usual
-        tokenizer = Tokenizer.learn("".join(text for _, text in splits["train"]), vocab_size, pattern)
+        tokenizer = Tokenizer.learn(train, vocab_size, pattern)
         if tokenizer.vocab_size < vocab_size:
             print(f"note: the text fills a vocabulary of only {tokenizer.vocab_size}, not {vocab_size}; using that")
     verb = "replaced" if dataset.exists(name) else "wrote"
@@ -259,7 +262,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--input", type=Path, help=f"a text file, or a folder of them; up to {MAX_BYTES // 10**6} MB")
     parser.add_argument("--dataset", help="the name under data/ (default: the input's name, or shakespeare)")
-    parser.add_argument("--vocab_size", type=int, help=f"256 is plain bytes (default: {VOCAB_SIZE}, or a built-in's)")
+    parser.add_argument("--vocab_size", type=int, help="256 is plain bytes (default: by the text's length)")
     parser.add_argument("--tokenizer_from", metavar="RUN", help="use this run's tokenizer, so as to fine-tune it")
     parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
     parser.add_argument("--field", help="the input is JSON Lines, with each document's text in this field")

@@ -183,11 +183,17 @@ def _own_draws(cfg: Config) -> list[Order]:
 
 
 def _to_score(cfg: Config) -> list[Order]:
-    """The orders that choose the checkpoint. At the end, all the candidates compete with them."""
+    """The orders that choose the checkpoint."""
     if cfg.eval_order:
         return [parse(cfg.eval_order, cfg.n_layer)]
     usual = typical(cfg)
     return [usual, *(order for order in _own_draws(cfg) if order != usual)]
+
+
+def _at_the_end(cfg: Config) -> list[Order]:
+    """The orders that compete to be the run's own."""
+    stacks = [] if cfg.eval_order else candidates(cfg)
+    return stacks + [order for order in _to_score(cfg) if order not in stacks]
 
 
 def ensemble(cfg: Config, count: int, seed: int = 0) -> list[Order]:

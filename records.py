@@ -53,6 +53,11 @@ def _of_run(folder: Path) -> Record:
     return record | {"seed": record["config"]["seed"], "fingerprint": state["fingerprint"], "curve": curve}
 
 
+def _context(record: Record) -> int:
+    """The most tokens behind a prediction in its scores."""
+    return record.get("context", record["config"]["block_size"])
+
+
 def _is_trial(record: Record) -> bool:
     """Whether a run was left unscored on test, though its dataset has a test split."""
     return "test_bpb" not in record and record.get("test_bytes") != 0

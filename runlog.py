@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,17 @@ RUN_FILES = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "swit
 COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb")
 # These cannot move a score, or do so only through the keys and the dataset, which a run keeps anyway.
 _NOT_DIGESTED = {"adapt", "cli", "configurator", "hardware", "prepare", "runlog", "sample", "tokenizer"}
-_AT_IMPORT = {path: path.read_bytes() for path in HERE.glob("*.py")}
+_AT_IMPORT = {path: path.read_bytes() for path in [*HERE.glob("*.py"), *HERE.glob("launch/*.py")]}
+
+
+def is_leader() -> bool:
+    """Under torchrun, only rank 0 prints, scores and writes."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(line: str) -> None:
+    if is_leader():
+        print(line)
 
 
 def refuse_taken(cfg: Config) -> None:
@@ -120,7 +131,7 @@ def _code(cfg: Config, files: list[Path]) -> dict[str, str]:
 def _edited_since_import() -> list[str]:
     """Files that this process may be running an older version of, as a notebook does."""
     edited = [path for path, code in _AT_IMPORT.items() if path.exists() and path.read_bytes() != code]
-    return [path.name for path in edited]
+    return [path.relative_to(HERE).as_posix() for path in edited]
 
 
 class _Source:

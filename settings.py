@@ -76,6 +76,10 @@ class Config:
     eval_order: str = key("", "score only this order, such as 0,1,1,5; by default the best of several on val")
     minutes: float = key(0.0, "time the machine, and set the steps so that the command takes this long", 0)
     max_epochs: float = key(0.0, "with minutes: take less time rather than more epochs than this; 0 is no limit", 0)
+    eval_context: int = key(0, "tokens that the reported score may see; more than block_size needs a pointer", 0)
+    # the embeddings of the second record
+    spelling: bool = key(False, "tokens that are spelt alike share parts of their embeddings", shapes_model=True)
+    bigrams: int = key(0, "rows of a hashed table of embeddings for pairs of tokens; 0 is none", 0, shapes_model=True)
 
     def model_config(self, vocab_size: int) -> GPTConfig:
         values: dict[str, Any] = asdict(self) | {"vocab_size": vocab_size}
@@ -93,6 +97,8 @@ class Config:
             raise InputError(f"the head size n_embd / n_head = {head} is odd; rotary positions need an even one")
         if self.spectral and self.mix_previous:
             raise InputError("spectral needs an MLP that sees one position, so not mix_previous; turn one of them off")
+        if self.eval_context > self.block_size and not self.pointer:
+            raise InputError(f"only a pointer sees beyond block_size={self.block_size}; lower eval_context, or add one")
         for low, high in ("min_depth", "max_depth"), ("min_loops", "max_loops"):
             if getattr(self, low) > getattr(self, high):
                 raise InputError(f"{low}={getattr(self, low)} is above {high}={getattr(self, high)}; lower it")

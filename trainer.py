@@ -19,7 +19,7 @@ import programs
 import spectral
 from cli import InputError
 from dataset import Dataset, epoch_windows, random_windows, spread
-from model import GPT
+from model import GPT, _RichEmbedding
 from muon import Muon
 from programs import Order
 from settings import Config
@@ -72,6 +72,8 @@ class Trainer:
 
         torch.manual_seed(cfg.seed)
         self.model = checkpoint.build_model(cfg, vocab_size).to(self.device)
+        if isinstance(self.model.wte, _RichEmbedding):
+            self.model.wte.spell(data.tokenizer.encoding.decode_tokens_bytes(range(vocab_size)))
         self.ema = copy.deepcopy(self.model).eval().requires_grad_(False)
         # Buffers, such as the rescaler's maps, are averaged with the weights, so that the two still fit each other.
         self.live, self.averaged = (
@@ -147,6 +149,9 @@ class Trainer:
 
     def train_tokens(self) -> np.ndarray:
         return self.data.tokens("train") if self.slice is None else self.slice
+
+    def _steps_per_epoch(self) -> float:
+        return len(self.train_tokens()) / (self.cfg.batch_size * self.cfg.block_size)
 
     def batch(self) -> Tensor:
         """This step's windows, (batch_size, block_size + 1). Every rank draws the same ones."""
@@ -235,7 +240,8 @@ def _micro_batch(cfg: Config, share: int, vocab_size: int, device: torch.device,
     """How many of a rank's `share` of windows go in one pass. A model that cannot fit at all is refused."""
     window = window_bytes(cfg, vocab_size, device, dtype)
     mlps = 1 if cfg.shared_mlp else cfg.n_layer
-    weights = cfg.n_embd * (vocab_size + 2 * cfg.pointer + cfg.n_embd * (4 * cfg.n_layer + 2 * cfg.mlp_ratio * mlps))
+    rows = vocab_size + cfg.bigrams + 2 * cfg.pointer
+    weights = cfg.n_embd * (rows + cfg.n_embd * (4 * cfg.n_layer + 2 * cfg.mlp_ratio * mlps))
     state = 4 * 4 * weights  # in float32: the weights, their average, gradient and momentum
     tokens = 8 * cfg.batch_size * cfg.block_size
     activations = min(cfg.micro_batch_size or 1, share) * window / 2  # compiling can halve the estimate

@@ -26,7 +26,7 @@ TINY = (
     "--batch_size=4 --min_depth=1 --max_depth=6 --max_loops=2 --max_iters=12 --warmup_iters=2 --eval_interval=6 "
     "--log_interval=1 --spectral_start=2 --spectral_interval=2 --spectral_rate=0.2"
 ).split()
-ADDITIONS = {"pointer": 6, "window": 3, "mix_previous": True}  # the record's
+ADDITIONS = {"pointer": 6, "window": 3, "mix_previous": True, "spelling": True, "bigrams": 50}  # the record's
 ADDED = " ".join(f"--{key}={value}" for key, value in ADDITIONS.items())
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -81,6 +81,8 @@ def random_model(**changes):
     torch.manual_seed(0)
     sizes = {"vocab_size": 37, "block_size": 12, "n_layer": 3, "n_head": 2, "n_embd": 16}
     model = GPT(GPTConfig(**sizes | {"dropout": 0, "attn_dropout": 0} | changes))
+    if model.config.spelling:
+        model.wte.spell([b"%d" % (7 * i) for i in range(model.config.vocab_size)])
     for p in model.parameters():
         torch.nn.init.normal_(p, mean=float(p.ndim == 1), std=0.3)
     return model.eval()
@@ -124,7 +126,7 @@ def result(run):
 
 
 def copy_of_the_code(target):
-    for folder in "config", "own_text":
+    for folder in "config", "launch", "own_text":
         shutil.copytree(ROOT / folder, Path(target, folder))
     for path in ROOT.glob("*.py"):
         shutil.copy(path, target)

@@ -43,6 +43,14 @@ def test_a_token_changes_neither_its_own_prediction_nor_an_earlier_one(stride, c
         assert torch.equal(after[:i], before[:i]) and not torch.equal(after[i], before[i])
 
 
+def test_a_long_context_changes_nothing_but_how_far_the_pointer_sees(monkeypatch):
+    monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
+    monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
+    model, tokens = random_model(**ADDITIONS), text(60)
+    static = evaluate.token_bits(model, tokens, ORDER, 3, 40)
+    np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens, ORDER, 3, [0], 40), static, atol=1e-4)
+
+
 def test_a_stretch_is_scored_before_it_is_learnt_from(monkeypatch):
     monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
     model, tokens = random_model(), np.tile(text(12), 8)

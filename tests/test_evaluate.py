@@ -169,3 +169,40 @@ def test_a_damaged_or_newer_checkpoint_is_refused(run):
     torch.save(load(run / "best.pt") | {"format_version": 99}, "new.pt")
     with pytest.raises(InputError, match="newer"):
         checkpoint.load_run("new.pt")
+
+
+@pytest.mark.parametrize("context, stride", [(13, 1), (30, 5), (1000, 6), (5, 2)])
+def test_another_context_gives_the_bits_of_a_model_built_for_it(context, stride):
+    model, wide = (random_model(**ADDITIONS | {"window": 2, "block_size": size}) for size in (12, 70))
+    tokens, order, expected = torch.randint(8, (70,)), [2, 0], [0]
+    states = wide.trunk(wide.wte(tokens[None]), order)
+    for i in range(1, 70):
+        if context < 12:
+            start = max(0, math.ceil((i - context) / stride) * stride)
+            logits = wide(tokens[None, start:i], order=order)[0]
+        else:
+            last = min(69, 12 + max(0, math.ceil((i - 12) / stride)) * stride)  # of the tokens scored together
+            start = max(0, last - context)
+            logits = wide.predict(states[:, start:i], tokens[None, start:i])
+        expected.append(-logits[0, -1].softmax(0)[tokens[i]].log2().item())
+    np.testing.assert_allclose(evaluate.token_bits(model, tokens.numpy(), order, stride, context), expected, atol=1e-4)
+
+
+def test_a_runs_context_reaches_all_of_its_scores(toy, scored):
+    run = checkpoint.load_run(fit("run", "--pointer=6", "--eval_context=64"))
+    measure.main(["run", "record.json", "--adapt"])
+    record, near = json.loads(Path("record.json").read_text()), scored("run", "--context=16")
+    assert (record["context"], scored("run")["context"], near["context"]) == (64, 64, 16)
+    assert record["val_bpb"] == pytest.approx(scored("run")["bpb"]) != pytest.approx(near["bpb"])
+    assert record["val_bpb"] == pytest.approx(run.score(toy.tokenizer.decode(toy.tokens("val"))))
+    assert record["test_bpb"] == pytest.approx(scored("run", "--split=test")["bpb"])
+    adaptive = [scored("run", "--adapt", *flags)["bpb"] for flags in ([], ["--context=16"])]
+    assert record["adaptive"]["val_bpb"] == pytest.approx(adaptive[0]) != pytest.approx(adaptive[1])
+
+
+def test_only_a_pointer_sees_beyond_its_block_size(run, scored):
+    with pytest.raises(InputError, match="only a pointer"):
+        scored("run", "--context=17")
+    with pytest.raises(InputError, match="only a pointer"):
+        fit("other", "--eval_context=17")
+    assert scored("run", "--context=6")["stride"] == 3

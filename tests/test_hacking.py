@@ -37,6 +37,7 @@ import runlog
 import sample
 import train
 from cli import InputError
+from launch import start
 from model import GPT, Block
 from settings import Config
 from trainer import Loss
@@ -240,11 +241,11 @@ def test_code_that_is_not_on_disk_as_it_runs_is_told_apart(toy, monkeypatch, cap
     digests = []
     for order in [0], [1]:
         programs.SAMPLERS["mine"] = lambda cfg, rng, order=order: order
-        digests.append(train._code_in_use(Config(program="mine"), []))
+        digests.append(start._code_in_use(Config(program="mine"), []))
     assert set(dict(digests[0].items() - digests[1].items())) == {"sampler"}
     monkeypatch.setitem(runlog._AT_IMPORT, ROOT / "model.py", b"an older version")
     Path("patch.py").write_text("import model\nmodel.LOGIT_CAP = 30.0")
-    code = train._code_in_use(Config(), [Path("patch.py")])
+    code = start._code_in_use(Config(), [Path("patch.py")])
     assert code["model.py"] != digests[0]["model.py"] and "patch.py" in code
     assert re.search("restart Python\n.*patches other code", capsys.readouterr().out)
 

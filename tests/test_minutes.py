@@ -13,6 +13,7 @@ import evaluate
 import runlog
 import train
 from cli import InputError
+from launch import minutes
 from settings import experiment
 from trainer import Trainer
 
@@ -28,9 +29,9 @@ def clock(toy, monkeypatch):
         now[0] += 1 + 0.5 * len(order)
         return loss, order
 
-    def scoring(model, tokens, order, stride):
+    def scoring(model, tokens, order, stride, context=0):
         now[0] += 1e-4 * len(tokens) * (1 + len(order)) * 16 / stride
-        return token_bits(model, tokens, order, stride)
+        return token_bits(model, tokens, order, stride, context)
 
     monkeypatch.setattr(Trainer, "step", stepping)
     monkeypatch.setattr(evaluate, "token_bits", scoring)
@@ -46,7 +47,7 @@ def timed(out_dir, *flags):
 @pytest.mark.parametrize("program", ["stack", "loop"])
 def test_a_run_fills_its_minutes_and_the_flags_that_it_prints_repeat_it(clock, capsys, program):
     first = timed("timed", f"--program={program}", "--minutes=3")
-    assert clock[0] + train._UNTIMED_SECONDS == pytest.approx(180, rel=0.05)
+    assert clock[0] + minutes._UNTIMED_SECONDS == pytest.approx(180, rel=0.05)
     flags = re.search("exactly, add (.*)", capsys.readouterr().out)[1].split()
     again = timed("again", f"--program={program}", "--minutes=3", *flags)
     assert_same_run(Path("timed"), Path("again"))

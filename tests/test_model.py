@@ -27,7 +27,13 @@ def plain_logits(model, tokens, order):
     def cap(v):
         return 30 * np.tanh(v / 30)
 
-    xs = [w["wte.weight"][token] for token in tokens]
+    table = w.get("wte.weight", w.get("wte.own.weight"))
+    if model.config.spelling:
+        table = table + 0.35 * w["wte.letters.weight"][w["wte.parts"].astype(int)].sum(1)
+    xs = [table[token] for token in tokens]
+    for t in range(len(xs)) if model.config.bigrams else []:
+        pair = 40_507 * (int(tokens[t - 1]) if t else 0) + int(tokens[t])
+        xs[t] = xs[t] + 0.5 * w["wte.pairs.weight"][pair % model.config.bigrams]
     for i in order:
         b = {name.removeprefix(f"blocks.{i}.").removesuffix(".weight"): value for name, value in w.items()}
         inputs = mixed_in([unit(x) * b["attn_norm"] for x in xs], b.get("attn_mix.share", 0))
@@ -43,7 +49,7 @@ def plain_logits(model, tokens, order):
         inputs = mixed_in([unit(x) * b["mlp_norm"] for x in xs], b.get("mlp_mix.share", 0))
         xs = [x + b["mlp.proj"] @ np.maximum(b["mlp.fc"] @ v, 0) ** 2 for x, v in zip(xs, inputs, strict=True)]
     states = [unit(x) * w["norm.weight"] for x in xs]
-    logits = np.array([cap(w["wte.weight"] @ state) for state in states])
+    logits = np.array([cap(table @ state) for state in states])
     if model.config.pointer:
         queries, keys = np.split(states @ w["pointer.qk.weight"].T, 2, axis=1)
         for t, q in enumerate(queries):
@@ -54,7 +60,7 @@ def plain_logits(model, tokens, order):
     return logits
 
 
-@pytest.mark.parametrize("changes", [{}, {"shared_mlp": True}, ADDITIONS, {"window": 5}, {"window": 1}])
+@pytest.mark.parametrize("changes", [{}, {"shared_mlp": True}, ADDITIONS, {"window": 5}, {"window": 1}, {"bigrams": 9}])
 @pytest.mark.parametrize("order", [None, [2, 0, 0, 1, 2], []])
 def test_forward_matches_a_plain_float64_computation(order, changes):
     model = random_model(**changes).double()
@@ -80,6 +86,14 @@ def test_causal_under_random_programs(attn_dropout, changes):
             outputs.append(model(idx, order=order)[0])
         assert torch.equal(outputs[0][:, :position], outputs[1][:, :position])
         assert not torch.allclose(outputs[0][:, position], outputs[1][:, position])
+
+
+def test_tokens_share_rows_by_their_spelling():
+    embedding = random_model(vocab_size=5, spelling=True).wte
+    embedding.spell([b"ROMEO", b" Romeo", b" sing", b" bring", b"\xc3"])
+    shared = (embedding.parts[:, None] == embedding.parts).sum(-1)
+    assert shared[0].tolist() == [8, 6, 1, 0, 0]  # all but kind and length; the length alone
+    assert shared[2, 3] == 4  # three endings, and the kind
 
 
 def test_a_repeated_block_gets_the_sum_of_its_untied_copies_gradients():

@@ -1,0 +1,1 @@
+"""What train.py does before its first step."""
