@@ -193,8 +193,9 @@ def main(argv: list[str] | None = None) -> None:
         for order in chosen_orders(other, args)
     ]
     orders, context = [order for _, order, _ in members], max(seen for *_, seen in members)
-    if not 1 <= stride <= (most := min(min(seen, model.config.block_size) for model, _, seen in members)):
-        raise InputError(f"--stride must be from 1 to the context or block_size, here {most}, not {stride}")
+    for model, _, seen in members:
+        if not 1 <= stride <= min(seen, block_size := model.config.block_size):
+            raise InputError(f"--stride must be from 1 to block_size={block_size}, and within the context of {seen}")
 
     if args.input:
         source, split = ", ".join(map(str, args.input)), "input"

@@ -62,7 +62,9 @@ def test_a_stretch_is_scored_before_it_is_learnt_from(monkeypatch):
     assert adaptive[-12:].sum() < 0.5 * static[-12:].sum()
 
 
-@pytest.mark.parametrize("changes, order", [({"window": 2, "mix_previous": True}, [1, 0]), (ADDITIONS, [])])
+@pytest.mark.parametrize(
+    "changes, order", [({"window": 2, "mix_previous": True}, [1, 0]), (ADDITIONS | {"bigrams": 0}, [])]
+)
 def test_reusing_old_states_loses_nothing_until_the_weights_move(monkeypatch, changes, order):
     monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
     monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
