@@ -270,8 +270,9 @@ class MixPrevious(nn.Module):
 
 
 _SPELLING_ROWS, _SPELLING_PARTS = 4096, 8
-_SPELLING_SHARE, _BIGRAM_SHARE = 0.35, 0.5  # these slow the added tables' learning
+_SPELLING_SHARE, _BIGRAM_SHARE = 0.35, 0.3  # these slow the added tables' learning
 _HASH_PRIME = 40_507
+_BIGRAM_DROPOUTS = 8  # pairs are learnt by heart at once, so each is dropped whole, as by this many dropouts
 
 
 class _RichEmbedding(nn.Module):
@@ -281,6 +282,7 @@ class _RichEmbedding(nn.Module):
 
     def __init__(self, config: GPTConfig, rows: Tensor) -> None:
         super().__init__()
+        self.dropout = 1 - (1 - config.dropout) ** _BIGRAM_DROPOUTS
         table = nn.Embedding.from_pretrained
         self.own = table(rows.detach(), freeze=False)
         self.letters = table(rows.new_zeros(_SPELLING_ROWS, config.n_embd), freeze=False) if config.spelling else None
@@ -307,7 +309,8 @@ class _RichEmbedding(nn.Module):
     def forward(self, idx: Tensor) -> Tensor:
         x = F.embedding(idx, self.weight)
         if self.pairs is not None:
-            x = x + _BIGRAM_SHARE * self.pairs((previous(idx) * _HASH_PRIME + idx) % self.pairs.num_embeddings)
+            kept = dropout(torch.ones_like(x[..., :1]), self.dropout if self.training else 0)
+            x = x + _BIGRAM_SHARE * kept * self.pairs((previous(idx) * _HASH_PRIME + idx) % self.pairs.num_embeddings)
         return x
 
 

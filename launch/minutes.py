@@ -21,8 +21,7 @@ from trainer import Trainer
 
 _TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
 _UNTIMED_SECONDS = 6  # to start Python, draw the curves and exit
-# Seconds of eager training, from which on a cold compile makes up for its own time. It gains least on a float32 CPU.
-_COMPILING_PAYS, _COMPILING_PAYS_IN_FLOAT32 = 120, 270
+_COMPILING_PAYS = 170  # seconds of eager training, from which on a cold compile makes up for its own time
 
 
 def _timed_keys(
@@ -68,11 +67,9 @@ def _timed_keys(
 
 
 def _compiling_pays(eager: Trainer, budget: float, most_steps: int) -> bool:
-    slow_gain = eager.device.type == "cpu" and eager.dtype == "float32"
-    least = _COMPILING_PAYS_IN_FLOAT32 if slow_gain else _COMPILING_PAYS
-    if budget < least or not eager.cfg.max_epochs:
-        return budget >= least
-    return eager.any_rank(most_steps * _step_seconds(eager, 0) >= least)
+    if budget < _COMPILING_PAYS or not eager.cfg.max_epochs:
+        return budget >= _COMPILING_PAYS
+    return eager.any_rank(most_steps * _step_seconds(eager, 0) >= _COMPILING_PAYS)
 
 
 def _step_seconds(trainer: Trainer, seconds: float) -> float:

@@ -33,7 +33,7 @@ def plain_logits(model, tokens, order):
     xs = [table[token] for token in tokens]
     for t in range(len(xs)) if model.config.bigrams else []:
         pair = 40_507 * (int(tokens[t - 1]) if t else 0) + int(tokens[t])
-        xs[t] = xs[t] + 0.5 * w["wte.pairs.weight"][pair % model.config.bigrams]
+        xs[t] = xs[t] + 0.3 * w["wte.pairs.weight"][pair % model.config.bigrams]
     for i in order:
         b = {name.removeprefix(f"blocks.{i}.").removesuffix(".weight"): value for name, value in w.items()}
         inputs = mixed_in([unit(x) * b["attn_norm"] for x in xs], b.get("attn_mix.share", 0))
@@ -94,6 +94,14 @@ def test_tokens_share_rows_by_their_spelling():
     shared = (embedding.parts[:, None] == embedding.parts).sum(-1)
     assert shared[0].tolist() == [8, 6, 1, 0, 0]  # all but kind and length; the length alone
     assert shared[2, 3] == 4  # three endings, and the kind
+
+
+def test_pairs_are_dropped_whole_and_only_in_training():
+    embedding, idx = random_model(bigrams=50, dropout=0.1).wte, torch.randint(37, (1, 4000))
+    scored, trained = (embedding.train(mode)(idx) - embedding.own(idx) for mode in (False, True))
+    kept = trained.any(-1)
+    assert scored.all() and kept.float().mean() == pytest.approx(0.9**8, abs=0.03)
+    torch.testing.assert_close(trained[kept], scored[kept] / 0.9**8, rtol=0.01, atol=1e-6)
 
 
 def test_a_repeated_block_gets_the_sum_of_its_untied_copies_gradients():

@@ -114,7 +114,7 @@ def test_any_prompt_works_from_a_flag_or_a_file(run, capsys):
 
 @pytest.mark.parametrize("phrase", [[7], [7, 8, 9]])
 def test_a_pointer_may_repeat_a_phrase_but_not_feed_on_it(phrase):
-    model = random_model(block_size=48, **ADDITIONS).double()
+    model = random_model(block_size=48, **ADDITIONS | {"spelling": False, "bigrams": 0})
     model.wte.weight.data.zero_()  # the blocks have no opinion
     model.pointer.register_forward_hook(lambda _, args, votes: votes * 0 + 1e4 * (torch.arange(votes.size(-1)) > 0))
     sampling = sample._predictor(model, None, break_loops=True)
