@@ -8,6 +8,11 @@ import records
 from records import Record
 
 CONFIGS = {"cpu": "record_cpu", "full": "record"}  # by scale
+_RECORDS = {"record_hour": "cpu", "record_cpu": "cpu", "record": "full"}  # every config that has a row, and its scale
+_TO_BEAT = {  # by dataset: others' figures
+    "shakespeare_gpt4_4096": "1.5449, the post's best (an ensemble, on a GPU)",
+    "tinyshakespeare": "2.120, nanoGPT's (three minutes of an A100)",
+}
 
 
 def flags(record: Record) -> list[str]:
@@ -46,6 +51,7 @@ def score_lines(name: str, seeds: list[Record]) -> list[dict[str, str]]:
             kinds.append((adaptive, f"{adaptive['val_seconds'] / 60:.1f} to score val"))
         for scores, minutes in kinds:
             line = {"run": f"`{name}`", "kind": scores["kind"], "stride": str(scores["stride"]), "minutes": minutes}
+            line["context"] = f"{records._context(record | scores):,}"
             lines.append(line | held_out(scores))
     return lines
 
@@ -56,13 +62,28 @@ def held_out(scores: Record) -> dict[str, str]:
 
 def scores_table(out: Path) -> str:
     rows = {}
-    for scale, name in CONFIGS.items():
+    for name, scale in _RECORDS.items():
         folder = out / "records" / scale  # where reproduce.py puts it
         rows[name] = (records.load(folder / "record") | records.load(folder)).get(name, [])
     lines = [line for name, seeds in rows.items() for line in score_lines(name, seeds)]
     for path in out.glob("records/ppmd.json"):
         lines.append({"run": "PPMd, for scale", "kind": "adaptive"} | held_out(json.loads(path.read_bytes())))
-    return compare.table(lines, ["run", "kind", "stride", "val bpb", "test bpb", "minutes"]) + compare.machines(rows)
+    columns = ["run", "kind", "context", "stride", "val bpb", "test bpb", "minutes"]
+    return compare.table(lines, columns) + compare.machines(rows)
+
+
+def _quick_table(out: Path) -> str:
+    """config/quick.py on each text, the longest budget first."""
+    rows, lines = records.load(out / "records/cpu/quick"), []
+    for seeds in sorted(rows.values(), key=lambda seeds: -seeds[0]["seconds"]):
+        first = seeds[0]
+        to_beat = _TO_BEAT.get(first["dataset"], "")
+        for path in out.glob(f"records/ppmd-{first['dataset']}.json"):
+            to_beat = f"{json.loads(path.read_bytes())['val_bpb']:.4f}, PPMd's (adaptive)"
+        line = {"command": f"`{first['command']}`", "minutes": f"{compare.minutes(first):.1f}"}
+        line |= {"context": f"{records._context(first):,}", "seeds": str(len(seeds))}
+        lines.append(line | {"static val bpb": compare.mean_and_spread(seeds, "val_bpb"), "to beat": to_beat})
+    return compare.table(lines) + compare.machines(rows)
 
 
 def blocks(out: Path) -> dict[str, str]:
@@ -71,4 +92,5 @@ def blocks(out: Path) -> dict[str, str]:
     lines = trial_lines({name: seeds[0] for name, seeds in rows.items()})
     columns = ["trial", "against", "adds", "val bpb", "difference", "95% over text", "minutes"]
     numbered = {name.partition("_")[0]: seeds for name, seeds in rows.items()}
-    return {"record": scores_table(out), "search": compare.table(lines, columns) + compare.machines(numbered)}
+    search = compare.table(lines, columns) + compare.machines(numbered)
+    return {"record": scores_table(out), "quick": _quick_table(out), "search": search}

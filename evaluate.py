@@ -8,6 +8,8 @@ python evaluate.py RUN1 RUN2                 # mean probability over several run
 python evaluate.py RUN --adapt               # learn from the text as it is scored
 python evaluate.py RUN --context 16384       # let a pointer see further than it was trained to
 python evaluate.py RUN --input a.txt b.txt   # any text
+python evaluate.py RUN --explain             # what depth, order, each block and copying are worth
+python evaluate.py RUN --tokens              # the text, with each token's bits
 """
 
 import argparse
@@ -152,6 +154,18 @@ def chosen_orders(run: checkpoint.Run, args: argparse.Namespace) -> list[Order]:
     return programs.ensemble(run.cfg, args.programs, args.seed)
 
 
+def _explain(run: checkpoint.Run, tokens: np.ndarray, text: str, as_json: bool) -> None:
+    from explain import probes, views  # here, because they score with this file
+
+    programs._restore(run.sampler_file)
+    probe = probes._probe(run, dataset.spread(tokens, probes._SAMPLE))
+    how = f"static, stride {probe['stride']}, order {programs.show(run.order)}"
+    heading = f"{text}, {probe['tokens']:,} tokens of it: {probe['own_order']:.4f} bpb ({how})"
+    print(json.dumps(probe) if as_json else "\n".join([heading, *views._lines(probe)]))
+    views._draw(probe, picture := run.path.with_name("explain.png"))
+    print(f"the picture is {picture}", file=sys.stderr)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or a checkpoint (default: the newest)")
@@ -165,12 +179,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--adapt", action="store_true", help="learn from text already scored, afresh for each work")
     parser.add_argument("--stride", type=int, help="default: block_size / 8, or / 2 at CPU scale; --adapt caps at 128")
     parser.add_argument("--context", type=int, help="the most tokens that a prediction sees (default: the run's own)")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--explain", action="store_true", help="probe one run, and draw explain.png beside it")
+    view.add_argument("--tokens", action="store_true", help="show the text, with each token's bits")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_intermixed_args(argv)
     after_input = [path for path in (args.input or [])[1:] if path.suffix == ".pt" or checkpoint.locate(path) != path]
     args.input = [path for path in args.input or [] if path not in after_input]  # as in --input FILE RUN
     args.runs = [*args.runs, *after_input] or [checkpoint._newest()]
+    fixed = args.programs, args.stride, args.context
+    if args.explain and (len(args.runs) > 1 or len(args.input) > 1 or args.adapt or fixed != (None, None, None)):
+        raise InputError("--explain takes one run and one text, without --adapt, --programs, --stride or --context")
 
     hardware.keep_freed_memory()
     runs = [checkpoint.load_run(path, hardware.pick_device(args.device)) for path in args.runs]
@@ -214,6 +234,11 @@ def main(argv: list[str] | None = None) -> None:
             size = int(run.tokenizer.token_bytes[tokens].sum())
             parts = [(tokens, [{"title": f"the run's {len(tokens):,} tokens", "bytes": size, "start": 0}])]
 
+    if args.explain:
+        run.order = orders[0]
+        _explain(run, parts[0][0], f"{source} {split}", args.json)
+        return
+
     def scored(tokens: np.ndarray, works: list[dict[str, Any]]) -> np.ndarray:
         starts = [work["start"] for work in works]
         scorer = functools.partial(adaptive_bits, starts=starts) if args.adapt else token_bits
@@ -224,10 +249,17 @@ def main(argv: list[str] | None = None) -> None:
     bits, tokens = np.concatenate(by_part), np.concatenate([tokens for tokens, _ in parts])
     score = bpb(bits, tokens, run.tokenizer)
     kind = "adaptive" if args.adapt else "static" if len(members) == 1 else "ensemble"
+    pieces = {}
+    if args.tokens:
+        from explain import views  # here, because it brings matplotlib with it
+
+        pieces["by_token"] = views._pieces(tokens, bits, run.tokenizer)
+        if not args.json:
+            print(views._marked_up(pieces["by_token"]))
     if args.json:
         result = {"bpb": score, "kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders}
         sizes = {"context": context, "tokens": len(tokens), "bytes": int(run.tokenizer.token_bytes[tokens].sum())}
-        print(json.dumps(result | sizes | {"works": by_work}))
+        print(json.dumps(result | sizes | {"works": by_work} | pieces))
         return
     used = f"order {programs.show(orders[0])}" if len(orders) == 1 else f"{len(orders)} {run.cfg.program} orders"
     used = used if len(runs) == 1 else f"{len(orders)} orders of {len(runs)} runs"

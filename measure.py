@@ -21,36 +21,16 @@ import programs
 import records
 import runlog
 from dataset import Dataset, spread
+from explain import probes
 from programs import Order
 from records import Record
 
-ENSEMBLE = 16  # orders, as in the post
-PROBE_TOKENS = 16_384  # of val, for the figures, which score one model dozens of times
-_PROBE_LOOPS = (2, 3, 4, 6, 8, 12, 16, 24)  # tried up to half as deep again as max_depth
-_REARRANGEMENTS = 12
+ENSEMBLE, PROBE_TOKENS = probes._ENSEMBLE, probes._SAMPLE
 
 
 def probe(run: checkpoint.Run, val: np.ndarray) -> dict[str, Any]:
-    """How the score depends on the order: its depth, its arrangement, and how many are averaged."""
-    cfg, tokens, rng = run.cfg, spread(val, PROBE_TOKENS), np.random.default_rng(0)
-
-    def bits(order: Order) -> np.ndarray:
-        return evaluate.token_bits(run.model, tokens, order, cfg.block_size)
-
-    def bpb(bits: np.ndarray) -> float:
-        return evaluate.bpb(bits, tokens, run.tokenizer)
-
-    loops = [1] + [k for k in _PROBE_LOOPS if k * cfg.n_layer <= 1.5 * cfg.max_depth]
-    deeper = [programs.looped(cfg, k) for k in loops]
-    members = [bits(order) for order in programs.ensemble(cfg, ENSEMBLE)] if cfg.program != "stack" else []
-    return {
-        "tokens": len(tokens),
-        "stride": cfg.block_size,
-        "own_order": bpb(bits(run.order)),
-        "by_depth": [[len(order), bpb(bits(order))] for order in deeper],
-        "permuted": [bpb(bits(rng.permutation(run.order).tolist())) for _ in range(_REARRANGEMENTS)],
-        "by_members": [bpb(evaluate.mix(members[: n + 1])) for n in range(len(members))],
-    }
+    """What evaluate.py --explain shows."""
+    return probes._probe(run, spread(val, PROBE_TOKENS), ENSEMBLE)
 
 
 def adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
@@ -117,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--trial", action="store_true", help="part of a search, so leave test unscored")
     parser.add_argument("--ensemble", action="store_true", help=f"also score an ensemble of {ENSEMBLE} orders")
     parser.add_argument("--adapt", action="store_true", help="also score it as evaluate.py --adapt does")
-    parser.add_argument("--probe", action="store_true", help="also see how the score depends on the order")
+    parser.add_argument("--probe", action="store_true", help="also keep what evaluate.py --explain shows")
     parser.add_argument("--command", default="", help="the command that trained it, to keep in the record")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args(argv)

@@ -55,7 +55,7 @@ def _of_run(folder: Path) -> Record:
 
 def _context(record: Record) -> int:
     """The most tokens behind a prediction in its scores."""
-    return record.get("context", record["config"]["block_size"])
+    return record.get("context") or record["config"].get("block_size", Config.block_size)
 
 
 def _is_trial(record: Record) -> bool:

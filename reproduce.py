@@ -71,7 +71,7 @@ def _scoring(row: str, seed: int) -> list[str]:
     wanted = {
         "--probe": seed == 1,
         "--ensemble": row == report.ENSEMBLE_OF,
-        "--adapt": row in ablation.CONFIGS.values(),
+        "--adapt": row in ablation._RECORDS,
     }
     return [flag for flag in wanted if wanted[flag]]
 

@@ -23,10 +23,11 @@ from tqdm import tqdm
 from cli import CHECKOUT, HERE, InputError, command
 from settings import Config
 
-RUN_FILES = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "switches.png", "maps.png")
+RUN_FILES = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "switches.png", "maps.png", "explain.png")
 COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb")
 # These cannot move a score, or do so only through the keys and the dataset, which a run keeps anyway.
 _NOT_DIGESTED = {"adapt", "cli", "configurator", "hardware", "prepare", "runlog", "sample", "tokenizer"}
+_NOT_DIGESTED |= {"explain", "explain.probes", "explain.views"}
 _AT_IMPORT = {path: path.read_bytes() for path in [*HERE.glob("*.py"), *HERE.glob("launch/*.py")]}
 
 

@@ -21,7 +21,7 @@ from trainer import Trainer
 
 _TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
 _UNTIMED_SECONDS = 6  # to start Python, draw the curves and exit
-_COMPILING_PAYS = 170  # seconds of eager training, from which on a cold compile makes up for its own time
+_COMPILING_PAYS = 240  # seconds of eager training, from which on a cold compile makes up for its own time
 
 
 def _timed_keys(

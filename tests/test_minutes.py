@@ -5,14 +5,18 @@ import re
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-from conftest import TINY, after_step, assert_same_run, resume
+from conftest import TINY, after_step, assert_same_run, config, resume
 
+import dataset
 import evaluate
+import hardware
 import runlog
 import train
 from cli import InputError
+from dataset import Dataset
 from launch import minutes
 from settings import experiment
 from trainer import Trainer
@@ -72,3 +76,21 @@ def test_max_epochs_ends_it_sooner_and_too_little_time_is_refused(clock):
 def test_a_users_short_text_is_scored_early(toy):
     timed("run", "--train_tokens=256", "--max_iters=16")  # an epoch is 4 steps, and the interval 300
     assert [row["step"] for row in runlog.read_log(Path("run")) if "val_bpb" in row] == [4, 5, 7, 9, 12, 15, 16]
+
+
+@pytest.mark.parametrize("flags, expected", [("--minutes=3", False), ("--minutes=4", True), ("--max_epochs=1", False)])
+def test_it_compiles_only_where_that_can_pay(clock, monkeypatch, flags, expected):
+    monkeypatch.setattr(hardware, "can_compile", lambda device, say: False)
+    cfg = config(*UNTIMED, "--compile=True", "--minutes=4", "--train_tokens=256", flags)
+    assert minutes._timed_keys(cfg, Dataset("toy"), 0, {}, train._scorings, (100, 100))["compile"] == expected
+
+
+@pytest.mark.parametrize("scale", ["cpu", "full"])
+@pytest.mark.parametrize("tokens", [300, 11_000, 200_000, 15_000_000])
+def test_the_quick_recipe_is_sound_at_any_size(toy, monkeypatch, tokens, scale):
+    monkeypatch.setattr(dataset, "Dataset", lambda name: Mock(meta=toy.meta | {"train_tokens": tokens}))
+    short, long = (config("config/quick.py", "--dataset=toy", f"--scale={scale}", f"--minutes={n}") for n in (1, 60))
+    for cfg in short, long:
+        cfg.check()
+        assert cfg.block_size < tokens
+    assert short.n_embd <= long.n_embd and short.weight_decay <= long.weight_decay

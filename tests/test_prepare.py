@@ -523,3 +523,10 @@ def test_each_epoch_and_seed_has_its_own_cuts_and_order():
 def test_a_slice_comes_from_across_the_text():
     per_tenth = np.bincount(dataset.spread(np.arange(1_800_000), 50_000) // 180_000)
     assert len(per_tenth) == 10 and per_tenth.min() > 4000
+
+
+def test_a_short_text_gets_a_small_vocabulary():
+    Path("short.txt").write_bytes(toy_text(100).encode())
+    prepare.main(["--input", "short.txt"])
+    meta = Dataset("short").meta
+    assert meta["vocab_size"] == 256 + meta["train_bytes"] // 300 < 270

@@ -289,14 +289,16 @@ def test_the_records_table_keeps_the_kinds_apart_and_says_what_was_not_run():
     adaptive = {"kind": "adaptive", "stride": 4, "val_bpb": 1.25, "test_bpb": 1.5, "val_seconds": 30}
     run = {"kind": "static", "test_bpb": 3.0, "seconds": 600, "hardware": "a CPU", "torch": "2", "config": {}}
     records.write(Path("records/cpu/record/record_cpu-seed1.json"), record(1, 2.0) | run | {"adaptive": adaptive})
-    assert ablation.blocks(Path())["record"].splitlines()[2:5] == [
-        "| `record_cpu` | static | 8 | 2.0000 | 3.0000 | 10.0 to train |",
-        "| `record_cpu` | adaptive | 4 | 1.2500 | 1.5000 | 0.5 to score val |",
-        "| `record` | static |  | not run |  |  |",
+    assert ablation.blocks(Path())["record"].splitlines()[3:6] == [
+        "| `record_cpu` | static | 1,024 | 8 | 2.0000 | 3.0000 | 10.0 to train |",
+        "| `record_cpu` | adaptive | 1,024 | 4 | 1.2500 | 1.5000 | 0.5 to score val |",
+        "| `record` | static |  |  | not run |  |  |",
     ]
     (job,) = reproduce.plan(["record"], "1", [], [], Path())
     records.write(job.record, record(1, 1.0) | run)
-    assert "--adapt" in job.scoring and "| `record` | static | 8 | 1.0000 |" in ablation.blocks(Path())["record"]
+    assert (
+        "--adapt" in job.scoring and "| `record` | static | 1,024 | 8 | 1.0000 |" in ablation.blocks(Path())["record"]
+    )
 
 
 def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):

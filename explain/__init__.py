@@ -1,0 +1,1 @@
+"""Look inside a trained model: evaluate.py --explain and --tokens."""
