@@ -214,7 +214,8 @@ def main(argv: list[str] | None = None) -> None:
     ]
     orders, context = [order for _, order, _ in members], max(seen for *_, seen in members)
     for model, _, seen in members:
-        if not 1 <= stride <= min(seen, block_size := model.config.block_size):
+        block_size = model.config.block_size
+        if not 1 <= stride <= min(seen, block_size):
             raise InputError(f"--stride must be from 1 to block_size={block_size}, and within the context of {seen}")
 
     if args.input:

@@ -36,24 +36,26 @@ def _lines(probe: dict[str, Any]) -> list[str]:
 
 def _draw(probe: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(11, 6.4), layout="constrained")
-    axes = figure.subplot_mosaic("ddooll;aaaccc")
+    top, bottom = figure.subfigures(2, 1)
+    (depth, orders, left_out), (alike, copying) = top.subplots(1, 3), bottom.subplots(1, 2)
     own, blocks = probe["own_order"], range(len(probe["left_out"]))
 
-    axes["d"].plot(*zip(*probe["by_depth"], strict=True), "o-")
-    axes["d"].set(title="The stack, looped", xlabel="block passes", ylabel="bits per byte")
-    axes["o"].plot(sorted(probe["permuted"]), "o")
-    axes["o"].set(title="Random orders", xlabel="from best to worst (dashed: its own)", xticks=[])
-    for panel in "do":
-        axes[panel].axhline(own, color="k", lw=1, ls="--")
-    axes["l"].bar(blocks, np.subtract(probe["left_out"], own))
-    axes["l"].set(title="The cost of leaving a block out", xlabel="block", ylabel="more bits per byte", xticks=blocks)
+    depth.plot(*zip(*probe["by_depth"], strict=True), "o-")
+    depth.set(title="The stack, looped", xlabel="block passes", ylabel="bits per byte")
+    orders.plot(sorted(probe["permuted"]), "o")
+    orders.set(title="Random orders", xlabel="from best to worst (dashed: its own)", xticks=[])
+    for ax in depth, orders:
+        ax.axhline(own, color="k", lw=1, ls="--")
+    left_out.bar(blocks, np.subtract(probe["left_out"], own))
+    left_out.set(title="The cost of leaving a block out", xlabel="block", ylabel="more bits per byte", xticks=blocks)
 
-    image = axes["a"].imshow(probe["likeness"], cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
-    axes["a"].set(title="How alike the blocks' outputs are", xlabel="block", xticks=blocks, yticks=blocks)
-    figure.colorbar(image, label="mean cosine")
+    image = alike.imshow(probe["likeness"], cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+    alike.set(title="How alike the blocks' outputs are", xlabel="block", xticks=blocks, yticks=blocks)
+    bottom.colorbar(image, label="mean cosine")
     names = [f"{kind}\n{part['share']:.0%} of tokens" for kind, part in probe["copying"].items()]
-    axes["c"].bar_label(axes["c"].bar(names, [part["bpb"] for part in probe["copying"].values()]), fmt="%.3f")
-    axes["c"].set(title="Where the bits go, by what the context holds", ylabel="part of the bits per byte")
+    copying.bar_label(copying.bar(names, [part["bpb"] for part in probe["copying"].values()]), fmt="%.3f")
+    copying.set(title="Where the bits go, by what the context holds", ylabel="part of the bits per byte")
+    copying.margins(y=0.1)
     figure.savefig(path, dpi=100)
 
 
