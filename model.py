@@ -37,6 +37,11 @@ class GPTConfig:
     pointer: int = 0
     window: int = 0
     mix_previous: bool = False
+    bigrams: int = 0
+    bigram_scale: float = 0.5
+    spelling: float = 0.0
+    pointer_own: bool = False
+    untied: bool = False
 
 
 class GPT(nn.Module):
@@ -53,6 +58,13 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
         self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
         self.pointer = Pointer(config) if config.pointer else None  # the record's
+        if config.bigrams:
+            self.pairs = nn.Embedding.from_pretrained(torch.zeros(config.bigrams, config.n_embd), freeze=False)
+        if config.spelling:
+            self.letters = nn.Embedding.from_pretrained(torch.zeros(4096, config.n_embd), freeze=False, padding_idx=0)
+            self.register_buffer("spelt", torch.zeros(config.vocab_size, 8, dtype=torch.long))
+        if config.untied:
+            self.out = nn.Embedding.from_pretrained(torch.zeros(config.vocab_size, config.n_embd), freeze=False)
 
         half = config.n_embd // config.n_head // 2
         angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
@@ -62,7 +74,13 @@ class GPT(nn.Module):
         self, idx: Tensor, targets: Tensor | None = None, order: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Logits and, given targets, the mean loss. Training, scoring and sampling all come through here."""
-        x = self.wte(idx)  # (B, T, C)
+        table = self.wte.weight
+        if self.config.spelling:
+            table = table + self.config.spelling * F.embedding_bag(self.spelt, self.letters.weight, mode="sum")
+        x = F.embedding(idx, table)  # (B, T, C)
+        self.table = [self.out.weight if self.config.untied else table]
+        if self.config.bigrams:
+            x = x + self.config.bigram_scale * self.pairs((previous(idx) * 40503 + idx) % self.config.bigrams)
         x = self.trunk(x, order)
         logits = self.predict(x, idx)  # (B, T, vocab_size)
         loss = None if targets is None else self.loss(logits, targets)
@@ -84,7 +102,7 @@ class GPT(nn.Module):
         """Logits from the trunk's states: for all positions, or for only the `last` few."""
         h = self.norm(x)
         wanted = h[..., -last:, :] if last else h
-        logits = soft_cap(F.linear(wanted, self.wte.weight).type_as(x))
+        logits = soft_cap(F.linear(wanted, self.table[0]).type_as(x))
         if self.pointer is not None:
             logits = _add_votes(logits, self.pointer(h, wanted.size(1)), idx)
         return logits
@@ -223,13 +241,17 @@ class Pointer(nn.Module):
         super().__init__()
         self.qk = nn.Linear(config.n_embd, 2 * config.pointer, bias=False)
         self.qk.weight.data[config.pointer :] = self.qk.weight.data[: config.pointer]  # so like matches like at once
+        self.own = nn.Linear(config.n_embd, config.pointer, bias=False) if config.pointer_own else None
+        if self.own:
+            nn.init.zeros_(self.own.weight)
 
     def forward(self, x: Tensor, last: int) -> Tensor:
         """The votes (B, last, T) of the last positions, on the scale of exp(logit)."""
         q, k = self.qk(x).chunk(2, dim=-1)
         first = x.size(1) - last if last else 0
         q, positions = q[:, first:], torch.arange(x.size(1), device=x.device, dtype=x.dtype)
-        scores = (q @ previous(k).mT).type_as(x) / math.sqrt(q.size(-1))
+        k = previous(k) + self.own(x) if self.own else previous(k)
+        scores = (q @ k.mT).type_as(x) / math.sqrt(q.size(-1))
         distance = positions[first:, None] - positions
         fading = (_FADING_POWER + _FADING_RANGE * q[..., :1]) * (distance.abs() + _FADING_START).log()
         causal = (distance + 1).clamp(0, 1)  # distance >= 0

@@ -76,6 +76,14 @@ class Config:
     eval_order: str = key("", "score only this order, such as 0,1,1,5; by default the best of several on val")
     minutes: float = key(0.0, "time the machine, and set the steps so that the command takes this long", 0)
     max_epochs: float = key(0.0, "with minutes: take less time rather than more epochs than this; 0 is no limit", 0)
+    # on trial
+    bigrams: int = key(0, "rows of a hashed table of token pairs", 0, shapes_model=True)
+    bigram_scale: float = key(0.5, "its weight", 0, shapes_model=True)
+    spelling: float = key(0.0, "weight of embeddings of each token's letters", 0, shapes_model=True)
+    pointer_own: bool = key(False, "a key also sees the token that it votes for", shapes_model=True)
+    untied: bool = key(False, "the head has its own matrix", shapes_model=True)
+    momentum: float = key(0.95, "Muon's", 0, 1)
+    linear_decay: bool = key(False, "the rate falls in a line, to zero")
 
     def model_config(self, vocab_size: int) -> GPTConfig:
         values: dict[str, Any] = asdict(self) | {"vocab_size": vocab_size}

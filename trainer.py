@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import types
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import checkpoint
 import hardware
+import muon
 import programs
 import spectral
 from cli import InputError
@@ -37,6 +39,8 @@ def lr_factor(cfg: Config, step: int) -> float:
     if step < cfg.warmup_iters:
         return (step + 1) / cfg.warmup_iters
     progress = (step - cfg.warmup_iters) / max(1, cfg.max_iters - cfg.warmup_iters)
+    if cfg.linear_decay:
+        return 1 - progress
     return _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -72,6 +76,12 @@ class Trainer:
 
         torch.manual_seed(cfg.seed)
         self.model = checkpoint.build_model(cfg, vocab_size).to(self.device)
+        if cfg.spelling:
+            for i, word in enumerate(data.tokenizer.encoding.decode_tokens_bytes(range(vocab_size))):
+                bare = word.strip().lower()
+                shape = bytes([word[:1] == b" ", word.isupper(), word.istitle(), word.isalpha(), word[-1] == 10])
+                parts = [bare, bare[:4], bare[:2], bare[-3:], bare[-2:], bare[-1:], shape, bytes([len(word)])]
+                self.model.spelt[i] = torch.tensor([zlib.crc32(p, n) % 4096 for n, p in enumerate(parts)])
         self.ema = copy.deepcopy(self.model).eval().requires_grad_(False)
         # Buffers, such as the rescaler's maps, are averaged with the weights, so that the two still fit each other.
         self.live, self.averaged = (
@@ -200,6 +210,7 @@ def _optimizers(model: GPT, cfg: Config, dtype: str) -> list[torch.optim.Optimiz
         {"params": [p for p in params if p in embeddings]},
         {"params": [p for p in params if p not in embeddings and p not in matrices], "weight_decay": 0.0},
     ]
+    muon.MOMENTUM = cfg.momentum
     precision = torch.bfloat16 if dtype == "bfloat16" else torch.float32
     return [
         Muon([p for p in params if p in matrices], cfg.muon_lr, cfg.weight_decay, precision),
