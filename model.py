@@ -80,7 +80,8 @@ class GPT(nn.Module):
         x = F.embedding(idx, table)  # (B, T, C)
         self.table = [self.out.weight if self.config.untied else table]
         if self.config.bigrams:
-            x = x + self.config.bigram_scale * self.pairs((previous(idx) * 40503 + idx) % self.config.bigrams)
+            keep = dropout(torch.ones_like(x[..., :1]), self.config.bigram_dropout if self.training else 0)
+            x = x + keep * self.config.bigram_scale * self.pairs((previous(idx) * 40503 + idx) % self.config.bigrams)
         x = self.trunk(x, order)
         logits = self.predict(x, idx)  # (B, T, vocab_size)
         loss = None if targets is None else self.loss(logits, targets)

@@ -81,6 +81,7 @@ class Config:
     bigram_scale: float = key(0.5, "its weight", 0, shapes_model=True)
     spelling: float = key(0.0, "weight of embeddings of each token's letters", 0, shapes_model=True)
     pointer_own: bool = key(False, "a key also sees the token that it votes for", shapes_model=True)
+    bigram_dropout: float = key(0.0, "drop whole pairs", 0, 1)
     untied: bool = key(False, "the head has its own matrix", shapes_model=True)
     momentum: float = key(0.95, "Muon's", 0, 1)
     linear_decay: bool = key(False, "the rate falls in a line, to zero")
