@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _HERE = Path(__file__).resolve().parent
-_MODULES = {path.stem for path in _HERE.glob("*.py")} - {"__init__"} | {"explain", "launch", "own_text"}
+_MODULES = {path.stem for path in _HERE.glob("*.py")} - {"__init__"} | {"explain", "ladder", "launch", "own_text"}
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:

@@ -86,6 +86,18 @@ def _quick_table(out: Path) -> str:
     return compare.table(lines) + compare.machines(rows)
 
 
+def _pieces_table(out: Path) -> str:
+    """The ten-minute recipe without one key, against the whole recipe at the same seed and steps."""
+    whole = records.load(out / "records/cpu/quick").get("shakespeare", [])
+    rows, lines = records.load(out / "records/cpu/pieces"), []
+    for key, seeds in sorted(rows.items(), key=lambda row: -row[1][0]["val_bpb"]):
+        line = {"without": f"`{key}`", "val bpb": compare.mean_and_spread(seeds, "val_bpb")}
+        line["difference"] = compare.spread(compare.gaps(seeds, whole), "+")
+        line["95% over text"] = compare.over_text(seeds, whole)
+        lines.append(line | {"minutes": f"{compare.minutes(seeds[0]):.1f}"})
+    return compare.table(lines) + compare.machines(rows)
+
+
 def blocks(out: Path) -> dict[str, str]:
     """The text for each marker."""
     rows = records.load(out / "records/cpu/search")
@@ -93,4 +105,4 @@ def blocks(out: Path) -> dict[str, str]:
     columns = ["trial", "against", "adds", "val bpb", "difference", "95% over text", "minutes"]
     numbered = {name.partition("_")[0]: seeds for name, seeds in rows.items()}
     search = compare.table(lines, columns) + compare.machines(numbered)
-    return {"record": scores_table(out), "quick": _quick_table(out), "search": search}
+    return {"record": scores_table(out), "quick": _quick_table(out), "pieces": _pieces_table(out), "search": search}

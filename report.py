@@ -12,6 +12,7 @@ import figures
 import records
 import verdict
 from cli import HERE
+from ladder import chart
 from records import Record, Rows
 from settings import HOW_KEYS
 
@@ -176,4 +177,5 @@ def write(out: Path) -> None:
         if any((rows := load(out, scale)).values()):
             figures.draw(_labelled(rows), out / "figures", scale)
             print(f"\nScale: {scale}\n\n{found[f'table {scale}']}\n")
+    chart._write(out, ROWS["shuffle"] - ROWS["baseline"])
     print(f"wrote {page}, and its figures in {out / 'figures'}")

@@ -6,6 +6,7 @@
     python reproduce.py shuffle --seeds 0 --sweep weight_decay=1,2,4
     python reproduce.py --scale=full --hours 0.15         # on a GPU, nine minutes at a time
     python reproduce.py --study                           # does shuffling help, once each method is tuned?
+    python reproduce.py --ladder                          # does it, as the model grows? On a GPU: --ladder 192,320
     python reproduce.py --report                          # rebuild from the records; trains nothing
 
 Other --key=value flags go to train.py. The same command again skips what is finished, resumes the rest, and redoes
@@ -36,6 +37,7 @@ import study
 from cli import InputError
 from dataset import Dataset
 from jobs import Job
+from ladder import rungs
 from settings import Config
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
@@ -135,6 +137,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", help="such as 1,2,3 (the default; the longer rows take only 1)")
     parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="scores val only; repeatable")
     parser.add_argument("--study", action="store_true", help="tune, ablate and vary the data: see study.py")
+    parser.add_argument("--ladder", nargs="?", const="64,96,128", metavar="WIDTHS", help="default: %(const)s")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
     parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
@@ -156,11 +159,16 @@ def main(argv: list[str] | None = None) -> None:
 
     if args.study and (args.rows or args.seeds or args.sweep):
         raise InputError("--study chooses its own rows, seeds and sweeps; leave them out")
+    ladder = args.ladder is not None
+    if ladder and (args.rows or args.sweep or args.study):
+        raise InputError("--ladder chooses its own runs; leave out rows, --sweep and --study")
 
     def replan() -> list[Job]:
+        if ladder:
+            return rungs._plan(args.ladder, args.seeds, flags, out, args.reuse)
         return study.plan(flags, out, args.reuse) if args.study else todo
 
-    if args.study:
+    if args.study or ladder:
         planned = replan()
     else:
         planned = sorted(plan(args.rows, args.seeds, args.sweep, flags, out), key=_urgency)
@@ -182,6 +190,8 @@ def main(argv: list[str] | None = None) -> None:
     failures = jobs.run(replan, slots, threads, deadline)
     if args.study:
         study._set_aside(replan())
+    if ladder:
+        study._set_aside([job for job in replan() if "--trial" in job.scoring])
     if (out / "records").is_dir():
         report.write(out)
     if failures:

@@ -126,7 +126,7 @@ def result(run):
 
 
 def copy_of_the_code(target):
-    for folder in "config", "explain", "launch", "own_text":
+    for folder in "config", "explain", "ladder", "launch", "own_text":
         shutil.copytree(ROOT / folder, Path(target, folder))
     for path in ROOT.glob("*.py"):
         shutil.copy(path, target)

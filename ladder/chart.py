@@ -1,0 +1,82 @@
+"""The ladder's page and figure, from the records in OUT/records/cpu/ladder/."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import compare
+import records
+import verdict
+from ladder.rungs import _GAIN
+from records import Record, Rows
+
+_POST_PARAMETERS = 10.5e6
+
+
+def _converged(record: Record) -> str:
+    """Whether val improved in the run's last fifth. The falling rate flattens any curve, so "yes" is weak evidence."""
+    cut = 0.8 * record["config"]["max_iters"]
+    before = min(point["val_bpb"] for point in record["curve"] if point["step"] <= cut)
+    gain = before - min(point["val_bpb"] for point in record["curve"])
+    return f"no ({-gain:+.3f})" if gain > _GAIN else "yes"
+
+
+def _stack(rows: Rows, seeds: list[Record]) -> list[Record]:
+    """The stack on the same rung as these runs, if they are of another method."""
+    cfg = seeds[0]["config"]
+    return rows.get(f"baseline_width{cfg['n_embd']}", []) if cfg["program"] != "stack" else []
+
+
+def _table(rows: Rows) -> str:
+    lines = []
+    for name, seeds in sorted(rows.items(), key=lambda row: (row[1][0]["parameters"], row[1][0]["config"]["program"])):
+        line = verdict.scores(name, seeds)
+        line |= {key: f"{seeds[0]['config'][key]:,}" for key in ("train_tokens", "max_iters", "weight_decay")}
+        line["converged"] = ", ".join(map(_converged, seeds))
+        if stack := _stack(rows, seeds):
+            line |= {f"− stack, {key}": cell for key, cell in verdict.difference(seeds, stack, "val", "test").items()}
+        lines.append(line)
+    return compare.table(lines) + compare._caveats(rows) + compare.machines(rows) if lines else "Not run."
+
+
+def _draw(pairs: list[tuple[list[Record], list[Record]]], post_gap: float) -> Figure:
+    """Each pair is a rung's shuffled runs and its stack's."""
+    figure, colour = Figure(figsize=(7.5, 4.2), layout="constrained"), verdict.COLOURS["shuffle"]
+    ax, sizes = figure.subplots(), [shuffled[0]["parameters"] / 1e6 for shuffled, _ in pairs]
+    means = [np.mean(compare.gaps(*pair)) for pair in pairs]
+    ax.plot(sizes, means, "o-", color=colour, label="ours (bars: 95% over text; crosses: seeds)")
+    for size, pair in zip(sizes, pairs, strict=True):
+        ax.vlines(size, *compare.bootstrap(*pair), color=colour)
+        ax.plot([size] * len(gaps := compare.gaps(*pair)), gaps, "x", color=colour)
+    ax.plot(_POST_PARAMETERS / 1e6, post_gap, "ks", label="the post's own figure (one seed)")
+    ax.axhline(0, color="k", lw=1)
+    ax.set(xscale="log", xlabel="millions of parameters", ylabel="val bpb, shuffle − stack")
+    ax.set_title("Shuffling against the stack (below 0, shuffling is better)")
+    ax.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])
+    ax.minorticks_off()
+    ax.grid(alpha=0.25)
+    ax.legend()
+    return figure
+
+
+def _write(out: Path, post_gap: float) -> None:
+    folder = out / "records/cpu/ladder"
+    if not folder.is_dir():
+        return
+    rows, picture = records.load(folder), ""
+    pairs = [(seeds, _stack(rows, seeds)) for name, seeds in rows.items() if name.startswith("shuffle")]
+    if pairs := sorted((pair for pair in pairs if compare.gaps(*pair)), key=lambda pair: pair[0][0]["parameters"]):
+        (out / "figures").mkdir(exist_ok=True)
+        _draw(pairs, post_gap).savefig(out / "figures/ladder.png", dpi=100)
+        picture = "\n\n![ladder](../../../figures/ladder.png)"
+    parts = [
+        "# The ladder",
+        "`python reproduce.py --report` writes this page from the records. A run has converged if its last fifth "
+        f"lowered val by no more than {_GAIN} bpb.",
+        _table(rows) + picture,
+        "## The search on the lowest rung",
+        _table(records.load(folder / "search")),
+    ]
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8")
+    print(f"\n{_table(rows)}\n\nwrote {folder / 'README.md'}")
