@@ -80,8 +80,10 @@ def _quick_table(out: Path) -> str:
         to_beat = _TO_BEAT.get(first["dataset"], "")
         for path in out.glob(f"records/ppmd-{first['dataset']}.json"):
             to_beat = f"{json.loads(path.read_bytes())['val_bpb']:.4f}, PPMd's (adaptive)"
-        line = {"command": f"`{first['command']}`", "minutes": f"{compare.minutes(first):.1f}"}
-        line |= {"context": f"{records._context(first):,}", "seeds": str(len(seeds))}
+        line = {"command": f"`{first['command']}`", "seeds": str(len(seeds))}
+        line["minutes"] = "/".join(f"{compare.minutes(record):.1f}" for record in seeds)
+        line["steps"] = "/".join(f"{record['config']['max_iters']:,}" for record in seeds)
+        line["context"] = f"{records._context(first):,}"
         lines.append(line | {"static val bpb": compare.mean_and_spread(seeds, "val_bpb"), "to beat": to_beat})
     return compare.table(lines) + compare.machines(rows)
 
