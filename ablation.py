@@ -73,18 +73,17 @@ def scores_table(out: Path) -> str:
 
 
 def _quick_table(out: Path) -> str:
-    """config/quick.py on each text, the longest budget first."""
-    rows, lines = records.load(out / "records/cpu/quick"), []
-    for seeds in sorted(rows.values(), key=lambda seeds: -seeds[0]["seconds"]):
-        first = seeds[0]
-        to_beat = _TO_BEAT.get(first["dataset"], "")
-        for path in out.glob(f"records/ppmd-{first['dataset']}.json"):
+    """config/quick.py on each text, the longest budget first. Seeds stand apart, as the clock sets their steps."""
+    found = records.load(out / "records/cpu/quick")
+    rows = {f"{name}-seed{record['seed']}": [record] for name, seeds in found.items() for record in seeds}
+    lines = []
+    for (record,) in sorted(rows.values(), key=lambda row: -row[0]["config"]["minutes"]):
+        to_beat = _TO_BEAT.get(record["dataset"], "")
+        for path in out.glob(f"records/ppmd-{record['dataset']}.json"):
             to_beat = f"{json.loads(path.read_bytes())['val_bpb']:.4f}, PPMd's (adaptive)"
-        line = {"command": f"`{first['command']}`", "seeds": str(len(seeds))}
-        line["minutes"] = "/".join(f"{compare.minutes(record):.1f}" for record in seeds)
-        line["steps"] = "/".join(f"{record['config']['max_iters']:,}" for record in seeds)
-        line["context"] = f"{records._context(first):,}"
-        lines.append(line | {"static val bpb": compare.mean_and_spread(seeds, "val_bpb"), "to beat": to_beat})
+        line = {"command": f"`{record['command']}`", "minutes": f"{compare.minutes(record):.1f}"}
+        line |= {"steps": f"{record['config']['max_iters']:,}", "context": f"{records._context(record):,}"}
+        lines.append(line | {"static val bpb": f"{record['val_bpb']:.4f}", "to beat": to_beat})
     return compare.table(lines) + compare.machines(rows)
 
 

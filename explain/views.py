@@ -36,7 +36,7 @@ def _lines(probe: dict[str, Any]) -> list[str]:
 
 def _draw(probe: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(11, 6.4), layout="constrained")
-    top, bottom = figure.subfigures(2, 1)
+    top, bottom = figure.subfigures(2, 1, squeeze=False).flat
     (depth, orders, left_out), (alike, copying) = top.subplots(1, 3), bottom.subplots(1, 2)
     own, blocks = probe["own_order"], range(len(probe["left_out"]))
 

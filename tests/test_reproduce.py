@@ -301,6 +301,20 @@ def test_the_records_table_keeps_the_kinds_apart_and_says_what_was_not_run():
     )
 
 
+def test_a_piece_is_held_against_the_whole_recipe_at_its_own_seed():
+    def write(name, seed, bpb, **keys):
+        run = {"command": "quick", "dataset": "d", "seconds": 600 + 6 * seed, "hardware": "a CPU", "torch": "2"}
+        run |= {"config": {"minutes": 10, "max_iters": 100 * seed} | keys, "val_stretch_bits": [bpb], "val_bytes": 1}
+        records.write(Path(f"records/cpu/{name}-seed{seed}.json"), record(seed, bpb) | run)
+
+    write("quick/shakespeare", 1, 3.0)
+    write("quick/shakespeare", 2, 2.0)
+    write("pieces/window", 2, 2.25, window=0)
+    found = ablation.blocks(Path())
+    assert "| `quick` | 10.1 | 100 | 1,024 | 3.0000 |  |\n| `quick` | 10.2 | 200 | 1,024 | 2.0000 |" in found["quick"]
+    assert "| `window` | 2.2500 | +0.2500 | [+0.2500, +0.2500] | 10.2 |" in found["pieces"]
+
+
 def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):
     (job,) = reproduce.plan(["loop"], "1", [], TINY, Path("out"))
     fit(job.folder, "config/loop.py")
