@@ -123,7 +123,8 @@ def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] 
     """The settings that these files and flags ask for, with the scale decided."""
 
     def read(scale: str, dataset: str) -> Config:
-        values = asdict(Config(scale=scale, dataset=dataset, minutes=flags.get("minutes", Config.minutes)))
+        visible = {name: flags[name] for name in ("minutes", "init_from") if name in flags}  # to the files
+        values = asdict(Config(scale=scale, dataset=dataset, **visible))
         if scale == "cpu":
             values = apply_file(Config, HERE / "config/cpu.py", values)
         values |= inherited or {}

@@ -11,20 +11,21 @@ _meta = Dataset(dataset).meta
 _tokens = _meta["train_tokens"]
 train_tokens, max_epochs = 0, 25
 
-pointer, window, mix_previous, in_epochs = 64, 32, True, True
-spelling, bigrams = True, min(32_768, _tokens // 10)
-muon_lr, learning_rate = 0.01, 0.008
+muon_lr, learning_rate, in_epochs = 0.01, 0.008, True
 max_iters, warmup_iters, eval_interval = 1000, 30, 500  # minutes keeps their proportions
 
 # The work, in minutes of two CPU cores, and no more than this text can use. The model grows slowly with it.
 _work = min(minutes * (1 if scale == "cpu" else 50), _tokens / 15_000)
-n_embd, n_head = 32 * round(3.1 * _work**0.15), 4
-n_layer = max(2, round(1.5 * _work**0.25))
+if init_from in ("scratch", "resume"):  # fine-tuning keeps its checkpoint's model
+    pointer, window, mix_previous = 64, 32, True
+    spelling, bigrams = True, min(32_768, _tokens // 10)
+    n_embd, n_head = 32 * round(3.1 * _work**0.15), 4
+    n_layer = max(2, round(1.5 * _work**0.25))
 block_size = 1024 if _work > 8 else 512 if _tokens > 20_000 else min(256, _tokens - 1)
 batch_size = round(2 * max(1, _work / 10) ** 0.5)
 
 # The pointer is scored over a whole chapter, unless that is slow, or the score is to compare with the post's.
-if _meta["val_tokens"] < 10_000 * minutes and not dataset.startswith("shakespeare_"):
+if pointer and _meta["val_tokens"] < 10_000 * minutes and not dataset.startswith("shakespeare_"):
     eval_context = 16_384
 
 # The more often it will see the text, the more it is held back.

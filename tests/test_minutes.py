@@ -8,14 +8,14 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from conftest import TINY, after_step, assert_same_run, config, resume
+from conftest import ADDED, TINY, after_step, assert_same_run, config, fit, resume
 
 import dataset
 import evaluate
 import hardware
 import runlog
 import train
-from cli import InputError
+from cli import HERE, InputError
 from dataset import Dataset
 from launch import minutes
 from settings import experiment
@@ -94,3 +94,10 @@ def test_the_quick_recipe_is_sound_at_any_size(toy, monkeypatch, tokens, scale):
         cfg.check()
         assert cfg.block_size < tokens
     assert short.n_embd <= long.n_embd and short.weight_decay <= long.weight_decay
+
+
+@pytest.mark.parametrize("keys, bigrams, context", [("", 0, 0), (ADDED, 50, 16_384)])
+def test_the_quick_recipe_fine_tunes_the_model_that_it_is_given(toy, keys, bigrams, context):
+    start = fit("start", *keys.split())
+    cfg, _ = train.configure([HERE / "config/quick.py"], {"dataset": "toy", "device": "cpu", "init_from": str(start)})
+    assert (cfg.n_embd, cfg.bigrams, cfg.eval_context, cfg.minutes) == (16, bigrams, context, 10)
