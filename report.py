@@ -89,6 +89,21 @@ def _speedups(result: Record) -> dict[str, str]:
     return line | {"rescaler": f"{result['rescaler_overhead']:+.0%}"}
 
 
+def _explained(out: Path) -> str:
+    """What evaluate.py --explain shows of a few runs, side by side."""
+    rows, lines = records.load(out / "records/cpu/explain"), []
+    for name, seeds in rows.items():
+        probe = seeds[0]["probe"]
+        own, likeness = probe["own_order"], np.array(probe["likeness"])
+        line = {"run": f"`{name}`", "bpb": f"{own:.4f}"}
+        for kind, part in probe["copying"].items():
+            line[f"{kind} ({part['share']:.0%})"] = f"{part['bpb']:.4f}"
+        line["in random order"] = f"{np.mean(probe['permuted']) - own:+.4f}"
+        line["without a block"] = f"{np.mean(probe['left_out']) - own:+.4f}"
+        lines.append(line | {"likeness": f"{likeness[np.triu_indices(len(likeness), 1)].mean():.2f}"})
+    return compare.table(lines) + compare.machines(rows)
+
+
 def _labelled(rows: Rows) -> Rows:
     labels = compare._labels(rows)
     return {labels.get(name, name): seeds for name, seeds in rows.items()}
@@ -130,6 +145,7 @@ def blocks(out: Path) -> dict[str, str]:
     benches = {path.stem: json.loads(path.read_bytes()) for path in sorted(out.glob("records/bench-*.json"))}
     found |= {name: bench.table(result) for name, result in benches.items()}
     found["speedups"] = compare.table([_speedups(result) for result in benches.values()])
+    found["explained"] = _explained(out)
     results = [json.loads(path.read_bytes()) for path in sorted(out.glob("records/run-*.json"))]
     return found | ablation.blocks(out) | {"whole runs": compare.table([whole_run(result) for result in results])}
 

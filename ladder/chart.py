@@ -41,7 +41,6 @@ def _table(rows: Rows) -> str:
 
 
 def _draw(pairs: list[tuple[list[Record], list[Record]]], post_gap: float) -> Figure:
-    """Each pair is a rung's shuffled runs and its stack's."""
     figure, colour = Figure(figsize=(7.5, 4.2), layout="constrained"), verdict.COLOURS["shuffle"]
     ax, sizes = figure.subplots(), [shuffled[0]["parameters"] / 1e6 for shuffled, _ in pairs]
     means = [np.mean(compare.gaps(*pair)) for pair in pairs]
@@ -60,23 +59,32 @@ def _draw(pairs: list[tuple[list[Record], list[Record]]], post_gap: float) -> Fi
     return figure
 
 
-def _write(out: Path, post_gap: float) -> None:
-    folder = out / "records/cpu/ladder"
-    if not folder.is_dir():
-        return
-    rows, picture = records.load(folder), ""
+def _pairs(rows: Rows) -> list[tuple[list[Record], list[Record]]]:
+    """Each rung's shuffled runs and its stack's, the smallest first."""
     pairs = [(seeds, _stack(rows, seeds)) for name, seeds in rows.items() if name.startswith("shuffle")]
-    if pairs := sorted((pair for pair in pairs if compare.gaps(*pair)), key=lambda pair: pair[0][0]["parameters"]):
-        (out / "figures").mkdir(exist_ok=True)
-        _draw(pairs, post_gap).savefig(out / "figures/ladder.png", dpi=100)
-        picture = "\n\n![ladder](../../../figures/ladder.png)"
+    return sorted((pair for pair in pairs if compare.gaps(*pair)), key=lambda pair: pair[0][0]["parameters"])
+
+
+def _page(folder: Path) -> str:
+    rows = records.load(folder)
     parts = [
         "# The ladder",
         "`python reproduce.py --report` writes this page from the records. A run has converged if its last fifth "
         f"lowered val by no more than {_GAIN} bpb.",
-        _table(rows) + picture,
+        _table(rows) + ("\n\n![ladder](../../../figures/ladder.png)" if _pairs(rows) else ""),
         "## The search on the lowest rung",
         _table(records.load(folder / "search")),
     ]
-    (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8")
+    return "\n\n".join(parts) + "\n"
+
+
+def _write(out: Path, post_gap: float) -> None:
+    folder = out / "records/cpu/ladder"
+    if not folder.is_dir():
+        return
+    rows = records.load(folder)
+    if pairs := _pairs(rows):
+        (out / "figures").mkdir(exist_ok=True)
+        _draw(pairs, post_gap).savefig(out / "figures/ladder.png", dpi=100)
+    (folder / "README.md").write_text(_page(folder), "utf-8")
     print(f"\n{_table(rows)}\n\nwrote {folder / 'README.md'}")

@@ -315,6 +315,16 @@ def test_a_piece_is_held_against_the_whole_recipe_at_its_own_seed():
     assert "| `window` | 2.2500 | +0.2500 | [+0.2500, +0.2500] | 10.2 |" in found["pieces"]
 
 
+def test_the_table_of_probes_leaves_out_a_blocks_likeness_to_itself():
+    probe = {"own_order": 2.0, "permuted": [2.25, 2.75], "left_out": [2.0, 2.5], "likeness": [[1, 0.3], [0.3, 1]]}
+    probe["copying"] = {"new": {"share": 0.6, "bpb": 1.5}, "token seen": {"share": 0.4, "bpb": 0.5}}
+    run = {"hardware": "a CPU", "torch": "2", "config": {}, "probe": probe}
+    records.write(Path("records/cpu/explain/mine-seed1.json"), record(1, 3.0) | run)
+    head, _, line = report._explained(Path()).splitlines()[:3]
+    assert "| new (60%) | token seen (40%) |" in head
+    assert line == "| `mine` | 2.0000 | 1.5000 | 0.5000 | +0.5000 | +0.2500 | 0.30 |"
+
+
 def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):
     (job,) = reproduce.plan(["loop"], "1", [], TINY, Path("out"))
     fit(job.folder, "config/loop.py")
