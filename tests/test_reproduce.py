@@ -29,6 +29,7 @@ import runlog
 import train
 from cli import InputError
 from configurator import parse_args
+from ladder import chart
 from settings import Config
 
 SAMPLER = """
@@ -267,7 +268,8 @@ def test_the_docs_say_what_the_records_say():
         page = (ROOT / name).read_text("utf-8")
         assert report.fill(page, found) == page, f"run python reproduce.py --report for {name}"
         assert {*re.findall("<!-- (.*?) -->", page)} - found.keys() == {"end"}
-    appendices = report._appendices(found)
+    ladder = report.DOCS / "records/cpu/ladder"
+    appendices = report._appendices(found) | {ladder / "README.md": chart._page(ladder)}
     assert set(appendices) == set(report.DOCS.glob("records/**/*.md"))
     for path, text in appendices.items():
         assert path.read_text("utf-8") == text, "run python reproduce.py --report"
