@@ -264,7 +264,7 @@ def test_differences_are_paired_by_seed():
 
 def test_the_docs_say_what_the_records_say():
     found = report.blocks(report.DOCS)
-    for name in "README.md", "docs/results.md", "docs/record.md", "docs/speed.md":
+    for name in "README.md", "docs/results.md", "docs/record.md", "docs/speed.md", "docs/training.md":
         page = (ROOT / name).read_text("utf-8")
         assert report.fill(page, found) == page, f"run python reproduce.py --report for {name}"
         assert {*re.findall("<!-- (.*?) -->", page)} - found.keys() == {"end"}
