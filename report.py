@@ -12,6 +12,7 @@ import figures
 import records
 import verdict
 from cli import HERE
+from explain import views
 from ladder import chart
 from records import Record, Rows
 from settings import HOW_KEYS
@@ -94,13 +95,13 @@ def _explained(out: Path) -> str:
     rows, lines = records.load(out / "records/cpu/explain"), []
     for name, seeds in rows.items():
         probe = seeds[0]["probe"]
-        own, likeness = probe["own_order"], np.array(probe["likeness"])
+        own = probe["own_order"]
         line = {"run": f"`{name}`", "bpb": f"{own:.4f}"}
         for kind, part in probe["copying"].items():
             line[f"{kind} ({part['share']:.0%})"] = f"{part['bpb']:.4f}"
         line["in random order"] = f"{np.mean(probe['permuted']) - own:+.4f}"
         line["without a block"] = f"{np.mean(probe['left_out']) - own:+.4f}"
-        lines.append(line | {"likeness": f"{likeness[np.triu_indices(len(likeness), 1)].mean():.2f}"})
+        lines.append(line | {"likeness": f"{views._pair_likeness(probe).mean():.2f}"})
     return compare.table(lines) + compare.machines(rows)
 
 

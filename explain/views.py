@@ -17,8 +17,14 @@ _BITS_PER_SHADE = 2
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 
 
+def _pair_likeness(probe: dict[str, Any]) -> np.ndarray:
+    """The likeness of each two different blocks."""
+    likeness = np.array(probe["likeness"])
+    return likeness[np.triu_indices(len(likeness), 1)]
+
+
 def _lines(probe: dict[str, Any]) -> list[str]:
-    own, likeness = probe["own_order"], np.array(probe["likeness"])
+    own = probe["own_order"]
     harms = np.subtract(probe["permuted"], own)
     found = {
         "by depth": ", ".join(f"{bpb:.4f} at {depth}" for depth, bpb in probe["by_depth"]),
@@ -27,7 +33,7 @@ def _lines(probe: dict[str, Any]) -> list[str]:
     }
     if probe["by_members"]:
         found[f"ensemble of {len(probe['by_members'])}"] = f"{probe['by_members'][-1] - own:+.4f} (not static)"
-    if len(pairs := likeness[np.triu_indices(len(likeness), 1)]):
+    if len(pairs := _pair_likeness(probe)):
         found["likeness of blocks"] = f"{pairs.mean():.2f}, at most {pairs.max():.2f} (1 for copies, 0 if unrelated)"
     for kind, part in probe["copying"].items():
         found[kind] = f"{part['share']:.0%} of the tokens, {part['bpb']:.4f} of the bpb"
