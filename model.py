@@ -40,9 +40,6 @@ class GPTConfig:
     mix_previous: bool = False
     spelling: bool = False
     bigrams: int = 0
-    scaled: bool = False
-    inject: bool = False
-    place: bool = False
 
 
 class GPT(nn.Module):
@@ -62,8 +59,6 @@ class GPT(nn.Module):
         self.pointer = Pointer(config) if config.pointer else None  # the record's, as is this embedding:
         if config.spelling or config.bigrams:
             self.wte = _RichEmbedding(config, self.wte.weight)
-
-        self.place = nn.Parameter(torch.zeros(config.n_layer, config.n_embd)) if config.place else None
 
         half = config.n_embd // config.n_head // 2
         angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
@@ -85,16 +80,10 @@ class GPT(nn.Module):
         if T > self.config.block_size:
             raise ValueError(f"{T} tokens do not fit block_size={self.config.block_size}")
         x = dropout(x, self.config.dropout if self.training else 0)
-        embedded, order = x, range(n_layer) if order is None else order
-        for n, i in enumerate(order):
+        for i in range(n_layer) if order is None else order:
             if not 0 <= i < n_layer:
                 raise ValueError(f"the order names block {i}, but the blocks are 0 to {n_layer - 1}")
-            if self.config.inject and n:
-                x = x + embedded
-            if self.place is not None:
-                x = x + self.place[n * n_layer // len(order)]
-            y = self.blocks[i](x, self.rope[:, :T])
-            x = x.lerp(y, n_layer / len(order)) if self.config.scaled else y
+            x = self.blocks[i](x, self.rope[:, :T])
         return x
 
     def predict(self, x: Tensor, idx: Tensor | None, last: int = 0) -> Tensor:

@@ -67,31 +67,6 @@ def layerdrop(cfg: Config, rng: Generator) -> Order:
     return [i for i in range(cfg.n_layer) if rng.random() >= cfg.layerdrop]
 
 
-@sampler
-def swaps(cfg: Config, rng: Generator) -> Order:
-    """The stack, with each block changing places with the next one time in four."""
-    order, i = stack(cfg, rng), 0
-    while i < len(order) - 1:
-        if rng.random() < 0.25:
-            order[i], order[i + 1] = order[i + 1], order[i]
-            i += 1
-        i += 1
-    return order
-
-
-@sampler
-def middle(cfg: Config, rng: Generator) -> Order:
-    """Two blocks stay at each end."""
-    order = stack(cfg, rng)
-    return order[:2] + rng.permutation(order[2:-2]).tolist() + order[-2:]
-
-
-@sampler
-def sometimes(cfg: Config, rng: Generator) -> Order:
-    """A random order on one step in four."""
-    return permute(cfg, rng) if rng.random() < 0.25 else stack(cfg, rng)
-
-
 def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
     """An order from the run's sampler, by default as at the last step."""
     if cfg.program not in SAMPLERS:

@@ -39,12 +39,6 @@ class Config:
     pointer: int = key(0, "the width of a head that copies from the context; 0 is none", 0, shapes_model=True)
     window: int = key(0, "tokens that attention sees (the pointer sees all); 0 is no limit", 0, shapes_model=True)
     mix_previous: bool = key(False, "attention and MLP also see some of the position before", shapes_model=True)
-    # on trial
-    scaled: bool = key(False, "each block's change is scaled by n_layer / depth")
-    inject: bool = key(False, "the embedding is added again before each block")
-    place: bool = key(False, "each block is told how far through the order it is", shapes_model=True)
-    groups: int = key(1, "parts of a batch, each with an order of its own", 1)
-    consistency: float = key(0.0, "the weight of the symmetric KL between two orders", 0)
     # the order of the blocks
     program: str = key("stack", "the sampler that draws each step's order: see programs.py")
     min_depth: int = key(4, "shuffle, sorted: the shortest order", 1, _MAX_DEPTH)

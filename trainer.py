@@ -52,16 +52,7 @@ class Loss(nn.Module):
         self.log: dict[str, Tensor] = {}  # each number put here becomes a column of log.csv
 
     def forward(self, idx: Tensor, targets: Tensor, order: Order) -> Tensor:
-        cfg, rng = self.cfg, stream(self.cfg, 3, self.step)
-        if cfg.groups > 1:
-            orders = [order, *(programs.draw(cfg, rng, self.step) for _ in range(cfg.groups - 1))]
-            parts = zip(idx.chunk(cfg.groups), targets.chunk(cfg.groups), orders, strict=True)
-            return torch.stack([self.model(*part)[1] for part in parts]).mean()
         logits, loss = self.model(idx, targets, order)
-        if cfg.consistency:
-            other_logits, other_loss = self.model(idx, targets, programs.draw(cfg, rng, self.step))
-            p, q = logits.log_softmax(-1), other_logits.log_softmax(-1)
-            loss = (loss + other_loss) / 2 + cfg.consistency * ((p.exp() - q.exp()) * (p - q)).sum(-1).mean()
         return loss
 
 
