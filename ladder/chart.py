@@ -40,6 +40,20 @@ def _table(rows: Rows) -> str:
     return compare.table(lines) + compare._caveats(rows) + compare.machines(rows) if lines else "Not run."
 
 
+def _leads(rows: Rows, search: Rows) -> str:
+    """Each lead against its control: the trial that has the most of its flags, and no others."""
+    trials, lines = search | rows, []
+    words = {name: set(seeds[0]["command"].split()) for name, seeds in trials.items()}
+    for name, seeds in rows.items():
+        control = max((other for other in trials if words[other] < words[name]), key=lambda other: len(words[other]))
+        line = verdict.scores(name, seeds) | {"converged": _converged(seeds[0]), "control": f"`{control}`"}
+        line["adds"] = " ".join(f"`{flag}`" for flag in sorted(words[name] - words[control]))
+        line["− control"] = compare.spread(compare.gaps(seeds, trials[control]), "+")
+        lines.append(line | {"95% over text": compare.over_text(seeds, trials[control])})
+    columns = ["row", "control", "adds", "train bpb", "val bpb", "− control", "95% over text", "converged"]
+    return compare.table(lines, columns) + compare.machines(rows)
+
+
 def _draw(pairs: list[tuple[list[Record], list[Record]]], post_gap: float) -> Figure:
     figure, colour = Figure(figsize=(7.5, 4.2), layout="constrained"), verdict.COLOURS["shuffle"]
     ax, sizes = figure.subplots(), [shuffled[0]["parameters"] / 1e6 for shuffled, _ in pairs]
@@ -66,15 +80,21 @@ def _pairs(rows: Rows) -> list[tuple[list[Record], list[Record]]]:
 
 
 def _page(folder: Path) -> str:
-    rows = records.load(folder)
+    rows, search = records.load(folder), records.load(folder / "search")
     parts = [
         "# The ladder",
         "`python reproduce.py --report` writes this page from the records. A run has converged if its last fifth "
         f"lowered val by no more than {_GAIN} bpb.",
         _table(rows) + ("\n\n![ladder](../../../figures/ladder.png)" if _pairs(rows) else ""),
         "## The search on the lowest rung",
-        _table(records.load(folder / "search")),
+        _table(search),
     ]
+    if leads := records.load(folder / "leads"):
+        parts += [
+            "## Leads for making shuffling pay",
+            "On the lowest rung, with seed 0. Their code is gone: to repeat one, check out the `commit` in its record.",
+            _leads(leads, search),
+        ]
     return "\n\n".join(parts) + "\n"
 
 

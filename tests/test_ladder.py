@@ -109,3 +109,16 @@ def test_the_lowest_rungs_settings_are_carried_up_and_charted(small, monkeypatch
 def test_a_ladder_that_cannot_be_climbed_is_refused(toy, args, cause):
     with pytest.raises(InputError, match=cause):
         reproduce.main(args.split())
+
+
+def test_a_lead_is_held_against_the_nearest_trial_that_it_extends():
+    def trial(flags, bpb):
+        record = {"command": f"python train.py {flags}", "seed": 0, "fingerprint": "", "stride": 1, "block_passes": 1}
+        record |= {"val_bpb": bpb, "val_stretch_bits": [bpb], "val_bytes": 1, "hardware": "none", "torch": "2"}
+        return [record | {"config": {"max_iters": 2}, "curve": [{"step": 1, "val_bpb": bpb}]}]
+
+    search = {"short": trial("--steps=1", 3), "long": trial("--steps=2", 2)}
+    leads = {"both": trial("--steps=2 --swap --kl", 1.25), "kl": trial("--steps=2 --kl", 1.5)}
+    both, kl = chart._leads(leads, search).splitlines()[2:4]
+    assert both.startswith("| `both` | `kl` | `--swap` |") and "| 1.2500 | -0.2500 |" in both
+    assert kl.startswith("| `kl` | `long` | `--kl` |") and "| 1.5000 | -0.5000 |" in kl
