@@ -138,6 +138,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="scores val only; repeatable")
     parser.add_argument("--study", action="store_true", help="tune, ablate and vary the data: see study.py")
     parser.add_argument("--ladder", nargs="?", const="64,96,128", metavar="WIDTHS", help="default: %(const)s")
+    parser.add_argument("--epochs", type=int, choices=rungs._EPOCHS, help="a cheaper ladder, of at most this many")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
     parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
@@ -162,10 +163,12 @@ def main(argv: list[str] | None = None) -> None:
     ladder = args.ladder is not None
     if ladder and (args.rows or args.sweep or args.study):
         raise InputError("--ladder chooses its own runs; leave out rows, --sweep and --study")
+    if args.epochs and not ladder:
+        raise InputError("--epochs limits the ladder; add --ladder, or give --max_iters instead")
 
     def replan() -> list[Job]:
         if ladder:
-            return rungs._plan(args.ladder, args.seeds, flags, out, args.reuse)
+            return rungs._plan(args.ladder, args.seeds, flags, out, args.reuse, args.epochs)
         return study.plan(flags, out, args.reuse) if args.study else todo
 
     if args.study or ladder:
@@ -190,7 +193,7 @@ def main(argv: list[str] | None = None) -> None:
     failures = jobs.run(replan, slots, threads, deadline)
     if args.study:
         study._set_aside(replan())
-    if ladder:
+    if ladder and not args.epochs:  # a search that is cut short leaves the longer trials standing
         study._set_aside([job for job in replan() if "--trial" in job.scoring])
     if (out / "records").is_dir():
         report.write(out)

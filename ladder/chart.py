@@ -22,6 +22,11 @@ def _converged(record: Record) -> str:
     return f"no ({-gain:+.3f})" if gain > _GAIN else "yes"
 
 
+def _epochs(record: Record) -> int:
+    cfg = record["config"]
+    return cfg["max_iters"] * cfg["batch_size"] * cfg["block_size"] // cfg["train_tokens"]
+
+
 def _stack(rows: Rows, seeds: list[Record]) -> list[Record]:
     """The stack on the same rung as these runs, if they are of another method."""
     cfg = seeds[0]["config"]
@@ -33,7 +38,7 @@ def _table(rows: Rows) -> str:
     for name, seeds in sorted(rows.items(), key=lambda row: (row[1][0]["parameters"], row[1][0]["config"]["program"])):
         line = verdict.scores(name, seeds)
         line |= {key: f"{seeds[0]['config'][key]:,}" for key in ("train_tokens", "max_iters", "weight_decay")}
-        line["converged"] = ", ".join(map(_converged, seeds))
+        line |= {"epochs": str(_epochs(seeds[0])), "converged": ", ".join(map(_converged, seeds))}
         if stack := _stack(rows, seeds):
             line |= {f"− stack, {key}": cell for key, cell in verdict.difference(seeds, stack, "val", "test").items()}
         lines.append(line)

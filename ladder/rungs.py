@@ -20,27 +20,27 @@ from settings import Config
 _RUNGS = {64: (2, 128, 16), 96: (3, 192, 16), 128: (4, 256, 16), 192: (3, 512, 24), 320: (5, 1024, 32)}
 _WIDEST_LOOP = 96
 _PARAMETERS_PER_TOKEN = 6  # as in the post
-_FEWEST_EPOCHS, _MOST_EPOCHS = 60, 240
+_EPOCHS = (60, 120, 240)
 # Decay is counted per epoch, as muon_lr * weight_decay * its steps. The post and config/cpu.py both have about this.
 _FIRST_DECAY = 0.3
 _GAIN = 0.003  # bpb; less than this is no improvement
 _OWN_KEYS = "scale n_embd n_head block_size batch_size train_tokens max_iters warmup_iters eval_interval".split()
 
 
-def _search(trial: Callable[[int, float], Record]) -> tuple[int, float]:
+def _search(trial: Callable[[int, float], Record], most_epochs: int) -> tuple[int, float]:
     """The epochs and decay at which val stops improving: first the decay, then the epochs, doubled while that pays."""
 
     def overfits(record: Record) -> bool:
         return record["best_step"] < record["config"]["max_iters"]
 
-    epochs, decay = _FEWEST_EPOCHS, _FIRST_DECAY
+    epochs, decay = min(_EPOCHS), _FIRST_DECAY
     best = trial(epochs, decay)
     for factor in (2, 0.5) if overfits(best) else (0.5, 2):  # the likelier side first
         while (found := trial(epochs, decay * factor))["val_bpb"] < best["val_bpb"] - _GAIN:
             best, decay = found, decay * factor
         if decay != _FIRST_DECAY:
             break
-    while epochs < _MOST_EPOCHS:
+    while epochs < most_epochs:
         longer = {decay: trial(2 * epochs, decay)}
         if overfits(longer[decay]):
             longer[2 * decay] = trial(2 * epochs, 2 * decay)
@@ -66,7 +66,9 @@ def _flags(cfg: Config, width: int, epochs: int, decay: float) -> list[str]:
     return [*flags, f"--weight_decay={decay / (cfg.muon_lr * per_epoch):.3g}"]
 
 
-def _plan(widths: str, seeds: str | None, flags: list[str], out: Path, reuse: bool = False) -> list[Job]:
+def _plan(
+    widths: str, seeds: str | None, flags: list[str], out: Path, reuse: bool = False, most_epochs: int | None = None
+) -> list[Job]:
     """Every run. Those that wait for a search are not ready, and assume that it finds nothing better."""
     if not set(widths.split(",")) <= set(map(str, _RUNGS)):
         raise InputError(f"--ladder takes some of the widths {','.join(map(str, _RUNGS))}, not {widths!r}")
@@ -90,14 +92,14 @@ def _plan(widths: str, seeds: str | None, flags: list[str], out: Path, reuse: bo
         name = f"{method}_epochs{epochs}_decay{decay:g}"
         job = add(name, method, study.TUNING_SEED, "ladder/search", _flags(cfg, min(_RUNGS), epochs, decay))
         job.scoring = ["--trial"]
-        if (epochs, decay) == (_FEWEST_EPOCHS, _FIRST_DECAY):
+        if (epochs, decay) == (min(_EPOCHS), _FIRST_DECAY):
             study._refuse_another_study(job, flags)
         if job.ready and job.finished():
             return records.read(job.record)
         searching.add(method)
         return {"val_bpb": math.inf, "best_step": job.cfg.max_iters, "config": vars(job.cfg)}
 
-    tuned = {method: _search(functools.partial(trial, method)) for method in study.METHODS}
+    tuned = {method: _search(functools.partial(trial, method), most_epochs or max(_EPOCHS)) for method in study.METHODS}
     for width in sorted({int(width) for width in widths.split(",")}):
         for text in dict.fromkeys((seeds or ("1,2,3" if width == min(_RUNGS) else "1")).split(",")):
             seed = configurator.convert(Config, "seed", text, "--seeds")

@@ -31,7 +31,8 @@ def test_the_search_stops_where_val_does_or_at_four_times_the_steps(useful_epoch
         bpb = 2 + 1 / min(epochs, useful_epochs) + abs(math.log(decay / best_decay))
         return {"val_bpb": bpb, "best_step": epochs, "config": {"max_iters": epochs}}
 
-    assert rungs._search(trial) == expected
+    assert rungs._search(trial, 240) == expected
+    assert rungs._search(trial, 60) == (60, best_decay)
 
 
 def test_a_longer_run_that_overfits_is_given_more_decay():
@@ -41,7 +42,7 @@ def test_a_longer_run_that_overfits_is_given_more_decay():
         bpb, best = known.get((epochs, decay), (3.0, epochs))
         return {"val_bpb": bpb, "best_step": best, "config": {"max_iters": epochs}}
 
-    assert rungs._search(trial) == (120, 0.6)
+    assert rungs._search(trial, 240) == (120, 0.6)
 
 
 def test_every_rung_has_the_proportions_of_the_post(toy, monkeypatch):
@@ -97,11 +98,27 @@ def test_the_lowest_rungs_settings_are_carried_up_and_charted(small, monkeypatch
         rungs._plan("8", None, [*SMALL, "--dropout=0.1"], out)
 
 
+def test_a_cheaper_ladder_keeps_the_longer_trials_but_not_their_settings(small, monkeypatch):
+    def run(plan, *_):
+        while todo := [job for job in plan() if job.ready and not job.finished()]:
+            pretend(todo[0], small)
+
+    monkeypatch.setattr(reproduce.jobs, "run", run)
+    monkeypatch.setattr(reproduce.report, "write", lambda out: None)
+    folder, trials = Path("results/records/cpu/ladder"), []
+    for limit, epochs in ([], 120), (["--epochs=60"], 60):
+        reproduce.main(["--ladder=16", *limit, *SMALL])
+        assert chart._epochs(records.read(folder / "shuffle_width16-seed1.json")) == epochs
+        trials.append({path.name for path in folder.glob("search/*.json")})
+    assert trials[0] == trials[1] and "shuffle_epochs120_decay0.3-seed0.json" in trials[1]
+
+
 @pytest.mark.parametrize(
     "args, cause",
     [
         ("--ladder 100", "some of the widths 64,96"),
         ("--ladder --n_embd=32", "sets n_embd itself"),
+        ("--epochs 60", "add --ladder"),
         ("--ladder --study", "its own runs"),
         ("--ladder --dataset=toy", "more than toy has"),
     ],
