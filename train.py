@@ -10,6 +10,7 @@ Later wins: the keys' defaults, the scale (config/cpu.py), config files, flags.
 
 import contextlib
 import copy
+import importlib
 import json
 import math
 import os
@@ -245,6 +246,7 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
     if (device := hardware.pick_device(cfg.device)).type == "cuda":
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
+        importlib.import_module("torch.distributed.nn")  # torch would later, and it would then keep the group for good
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     data = open_data(cfg, saved)
     if cfg.minutes and cfg.init_from != "resume":
@@ -274,6 +276,8 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
         except (KeyboardInterrupt, SystemExit, OSError):
             say(f"stopped. To go on: {runlog.resume_command(cfg.out_dir, trainer.world)}")
             raise
+        finally:  # The process group's threads end only once nothing holds it, and one left at exit can abort the rank.
+            trainer.loss = trainer._objective  # DDP holds it, and a traceback may hold the trainer
     return Path(cfg.out_dir)
 
 

@@ -109,7 +109,7 @@ def test_two_ranks_match_one_process_and_resume(toy):
     """Under programs that skip and repeat blocks, with micro-batches and the rescaler."""
     Path("launch.py").write_text(
         f"""
-import os, signal, sys, torch
+import os, pathlib, signal, sys, torch
 sys.path.insert(0, {str(ROOT)!r})
 import checkpoint, train, trainer
 
@@ -127,8 +127,9 @@ if rank == "1":
     checkpoint.save = train.runlog.Log = train.runlog.new_folder = train.finish = None  # to write is to crash
 try:
     train.main()
-except SystemExit:
-    pass
+    sys.exit()
+except SystemExit:  # a thread of the process group that lives until Python shuts down aborts it now and then
+    assert not any("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))
 """
     )
 
