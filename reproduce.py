@@ -193,7 +193,7 @@ def main(argv: list[str] | None = None) -> None:
     failures = jobs.run(replan, slots, threads, deadline)
     if args.study:
         study._set_aside(replan())
-    if ladder and not args.epochs:  # a search that is cut short leaves the longer trials standing
+    if ladder and args.epochs in (None, max(rungs._EPOCHS)):  # a search cut short leaves the longer trials standing
         study._set_aside([job for job in replan() if "--trial" in job.scoring])
     if (out / "records").is_dir():
         report.write(out)

@@ -111,6 +111,9 @@ def test_a_cheaper_ladder_keeps_the_longer_trials_but_not_their_settings(small, 
         assert chart._epochs(records.read(folder / "shuffle_width16-seed1.json")) == epochs
         trials.append({path.name for path in folder.glob("search/*.json")})
     assert trials[0] == trials[1] and "shuffle_epochs120_decay0.3-seed0.json" in trials[1]
+    (folder / "search/stray.json").touch()
+    reproduce.main(["--ladder=16", "--epochs=240", *SMALL])  # not cut short
+    assert [path.name for path in folder.glob("search/superseded/*")] == ["stray.json"]
 
 
 @pytest.mark.parametrize(
