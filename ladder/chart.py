@@ -65,7 +65,7 @@ def _draw(pairs: list[tuple[list[Record], list[Record]]], post_gap: float) -> Fi
     means = [np.mean(compare.gaps(*pair)) for pair in pairs]
     ax.plot(sizes, means, "o-", color=colour, label="ours (bars: 95% over text; crosses: seeds)")
     for size, mean, pair in zip(sizes, means, pairs, strict=True):
-        ax.annotate(f"{_epochs(pair[0][0])} epochs", (size, mean), (6, 6), textcoords="offset points", fontsize=8)
+        ax.annotate(f"{_epochs(pair[0][0])} epochs", (size, mean), (6, -12), textcoords="offset points", fontsize=8)
         ax.vlines(size, *compare.bootstrap(*pair), color=colour)
         ax.plot([size] * len(gaps := compare.gaps(*pair)), gaps, "x", color=colour)
     ax.plot(_POST_PARAMETERS / 1e6, post_gap, "ks", label="the post's own figure (one seed)")
