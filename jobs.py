@@ -138,7 +138,7 @@ def make(args: list[str], seed: int, out: Path, name: str = "", swept: tuple[str
     if not name:
         changes = [f"{k}={v}" for k, v in sorted(given.items()) if k in swept or k not in (*HOW_KEYS, "scale")]
         tag = quote("".join(f"+{change}" for change in changes), safe="+=")
-        name = files[0].stem + (tag if len(tag) < _LONGEST_TAG else f"+{digest(tag)}")
+        name = "-".join(file.stem for file in files) + (tag if len(tag) < _LONGEST_TAG else f"+{digest(tag)}")
     label = f"{name}-seed{seed}"
     # The digest makes an edited config start afresh.
     folder = Path("runs") / out.resolve().name / f"{label}-{cfg.scale}-{digest(experiment(asdict(cfg)))}"

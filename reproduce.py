@@ -136,6 +136,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"a config file, or: {', '.join(report.ROWS)}")
     parser.add_argument("--seeds", help="such as 1,2,3 (the default; the longer rows take only 1)")
     parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="scores val only; repeatable")
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help="apply this after each row")
     parser.add_argument("--study", action="store_true", help="tune, ablate and vary the data: see study.py")
     parser.add_argument("--ladder", nargs="?", const="64,96,128", metavar="WIDTHS", help="default: %(const)s")
     parser.add_argument("--epochs", type=int, choices=rungs._EPOCHS, help="a cheaper ladder, of at most this many")
@@ -174,7 +175,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.study or ladder:
         planned = replan()
     else:
-        planned = sorted(plan(args.rows, args.seeds, args.sweep, flags, out), key=_urgency)
+        planned = sorted(plan(args.rows, args.seeds, args.sweep, args.config + flags, out), key=_urgency)
         for job in planned:
             job.reuse = args.reuse
     todo = [job for job in planned if not job.finished()]

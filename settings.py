@@ -68,6 +68,7 @@ class Config:
     ema_decay: float = key(0.999, "decay of the weight average, which is what gets scored", 0, 1)
     # logging and hardware
     eval_interval: int = key(250, "steps between scoring val and saving", 1)
+    eval_tokens: int = key(131_072, "a longer val is sampled down to this, until the final score", 2)
     log_interval: int = key(10, "steps between rows of log.csv", 1)
     device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
     dtype: str = key("auto", "auto, float32, bfloat16 or float16")

@@ -46,7 +46,6 @@ from settings import Config
 from trainer import PROGRAMS, Trainer, stream
 
 TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
-VAL_SAMPLE = 131_072  # a longer val is sampled until the final score; Shakespeare's is used whole
 _EARLY_GAP = 0.25  # early scorings are this share of the steps so far apart
 
 
@@ -80,7 +79,7 @@ def finish(trainer: Trainer, stats: runlog.Stats) -> None:
     orders = programs._at_the_end(cfg)
     for order in orders:
         known = chosen_by == [order]
-        by_order.append(stats.best_bpb if known else score(trainer, spread(val, VAL_SAMPLE), order))
+        by_order.append(stats.best_bpb if known else score(trainer, spread(val, cfg.eval_tokens), order))
         name = f"the stack x{stacks.index(order) + 1}" if order in stacks else programs.show(order)
         print(f"  {by_order[-1]:.4f}  depth {len(order):<3} {name}")
     order = orders[int(np.argmin(by_order))]
@@ -142,7 +141,7 @@ class _Journal:
         self.trainer, self.stats, self.cfg, self.out = trainer, stats, trainer.cfg, Path(trainer.cfg.out_dir)
         self.orders = programs._to_score(self.cfg)
         self.order = self.orders[-1]  # the best at the last scoring
-        self.val = spread(trainer.data.tokens("val"), VAL_SAMPLE)
+        self.val = spread(trainer.data.tokens("val"), self.cfg.eval_tokens)
 
     def __enter__(self) -> "_Journal":
         if is_leader():
@@ -250,7 +249,7 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     data = open_data(cfg, saved)
     if cfg.minutes and cfg.init_from != "resume":
-        keys = minutes._timed_keys(cfg, data, stats.since[0], flags, _scorings, (VAL_SAMPLE, TRAIN_SAMPLE))
+        keys = minutes._timed_keys(cfg, data, stats.since[0], flags, _scorings, (cfg.eval_tokens, TRAIN_SAMPLE))
         cfg = replace(cfg, **keys)
         say("to repeat this run exactly, add " + " ".join(f"--{name}={value}" for name, value in keys.items()))
     trainer = Trainer(cfg, data, say)

@@ -21,7 +21,7 @@ from settings import HOW_KEYS, PLACE_KEYS, SHAPE_KEYS, Config, resolve
 from trainer import Trainer
 
 # Resuming cannot change these: the best score so far would no longer compare with the next.
-SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order minutes max_epochs".split()
+SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order eval_tokens minutes max_epochs".split()
 
 
 def configure(files: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
