@@ -139,7 +139,7 @@ def test_only_a_new_run_whose_download_failed_turns_to_pydoc(machine):
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_windows_checkout_has_the_same_bytes():
-    stored = [path.relative_to(ROOT) for path in ROOT.glob("tests/release/*/*/*.*")]
+    stored = [path.relative_to(ROOT) for path in ROOT.glob("tests/release/*/*/*/*.*")]
     shutil.copytree(ROOT / "tests/release", "tests/release")
     for file in "run.sh", ".gitattributes":
         shutil.copy(ROOT / file, ".")

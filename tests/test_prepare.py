@@ -429,7 +429,7 @@ def test_shuffle_holds_out_lines_from_all_over_a_list():
 
 
 def test_a_run_of_the_release_gets_its_dataset_back():
-    run = ROOT / "tests/release/runs/shuffle"
+    run = ROOT / "tests/release/09ac547/runs/shuffle"
     assert prepared(toy_text(200), "--tokenizer_from", str(run)).fingerprint == checkpoint.load_run(run).fingerprint
 
 
@@ -438,7 +438,7 @@ def test_a_run_gets_back_the_split_that_the_release_made_of_a_folder(monkeypatch
     folder(dict(books))
     splits = {"train": [books[0], books[3]], "val": [books[1]], "test": [books[2]]}
     dataset.write("old", splits, Tokenizer.learn(toy_text(), 280, GPT2_PATTERN))
-    run = checkpoint.load_run(ROOT / "tests/release/runs/shuffle")
+    run = checkpoint.load_run(ROOT / "tests/release/09ac547/runs/shuffle")
     run.cfg.dataset, run.tokenizer, run.fingerprint = "in", Dataset("old").tokenizer, Dataset("old").fingerprint
     monkeypatch.setattr(checkpoint, "load_run", lambda path: run)
     folder({}, "--tokenizer_from", "run")

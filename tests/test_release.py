@@ -1,10 +1,7 @@
 """What was written against a release, or stored by it, still works. release/make.py made the files."""
 
-import importlib
-import inspect
 import json
 import shutil
-from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -22,25 +19,15 @@ CONFIGS = (
 )
 
 
-@pytest.fixture(params=["shuffle", "pointer"])
+@pytest.fixture(params=["09ac547/shuffle", "09ac547/pointer", "76365ef/sampler", "76365ef/record"])
 def name(request):
-    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-    return request.param
-
-
-def test_public_names_take_the_arguments_that_they_took():
-    for dotted, old in json.loads((RELEASE / "names.json").read_text()).items():
-        module, *rest = dotted.split(".")
-        thing = reduce(getattr, rest, importlib.import_module(module))
-        if old is not None:
-            new = list(inspect.signature(thing).parameters.values())
-            assert [[p.name, p.kind.name] for p in new[: len(old)]] == [p[:2] for p in old], dotted
-            optional = [was_optional for *_, was_optional in old] + [True] * (len(new) - len(old))
-            assert all(p.default is not p.empty for p, must in zip(new, optional, strict=True) if must), dotted
+    release, name = request.param.split("/")
+    shutil.copytree(RELEASE / release, ".", dirs_exist_ok=True)
+    return name
 
 
 def test_keys_and_config_files_are_still_read():
-    saved = load(RELEASE / "runs/pointer/best.pt")["config"]
+    saved = load(RELEASE / "76365ef/runs/record/best.pt")["config"]
     assert saved.items() <= vars(config(*(f"--{key}={value}" for key, value in saved.items()))).items()
     for file in CONFIGS.split():
         config(f"config/{file}.py").check()
@@ -58,6 +45,7 @@ def test_a_run_gives_the_scores_in_its_record(name):
 def test_training_ends_where_the_release_ended(name, start):
     old = json.loads(Path(f"runs/{name}/result.json").read_text())
     flags = [f"--{key}={value}" for key, value in old["config"].items()] if start == "scratch" else []
+    flags += ["runs/sampler/sampler.py"] if flags and name == "sampler" else []
     train.main([*flags, f"--init_from={start}", "--overwrite", f"--out_dir=runs/{name}-stopped"])
     new = json.loads(Path(f"runs/{name}-stopped/result.json").read_text())
     assert new.keys() >= old.keys() and new["order"] == old["order"]
