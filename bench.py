@@ -6,7 +6,6 @@ The plain path is the same maths with --compile=False, in float32 on a CPU. Each
 of its own, for its start-up time and peak memory. They take turns, on the same batches and orders.
 """
 
-import argparse
 import json
 import multiprocessing
 import sys
@@ -17,39 +16,15 @@ from typing import Any
 
 import torch
 
-import cli
-import hardware
 import prepare
-from dataset import Dataset
+import programs
+import train
 from settings import Config, resolve
-from trainer import Trainer
+from support import cli, costs, hardware
+from support.runs import report
+from support.text.dataset import Dataset
 
 SLOW_BATCH = 2  # windows in a full-scale step without CUDA, where the real 32 take minutes
-
-
-def step_flops(cfg: Config, depth: float, vocab_size: int = prepare.VOCAB_SIZE) -> float:
-    """The model's matmuls, forward and backward, counting only the causal half of attention."""
-    block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + min(cfg.block_size, 2 * cfg.window or cfg.block_size)
-    pointer = cfg.pointer * (2 * cfg.n_embd + cfg.block_size / 2)
-    products = cfg.n_embd * (depth * block + vocab_size) + pointer  # per token
-    return 6 * cfg.batch_size * cfg.block_size * products  # each is 2 FLOPs forward and 4 backward
-
-
-def clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-def matmul_peak(device: torch.device, dtype: str) -> float:
-    """FLOP/s: the best of 30 large matmuls."""
-    n = 8192 if device.type == "cuda" else 1024
-    a, seconds = torch.randn(n, n, device=device, dtype=hardware.DTYPES[dtype]), []
-    for _ in range(30):
-        start = clock(device)
-        torch.mm(a, a)
-        seconds.append(clock(device) - start)
-    return 2 * n**3 / min(seconds)
 
 
 def _peak_memory(device: torch.device) -> int | None:
@@ -66,15 +41,19 @@ def _peak_memory(device: torch.device) -> int | None:
 
 def worker(cfg: Config, pipe: Connection) -> None:
     """Take as many steps as asked, and report on them. Zero ends it."""
-    trainer = Trainer(cfg, Dataset(cfg.dataset), lambda line: print(line, file=sys.stderr))
-    while steps := pipe.recv():
-        start = clock(trainer.device)
-        flops = sum(step_flops(cfg, len(trainer.step()[1])) for _ in range(steps))
-        seconds = clock(trainer.device) - start
-        memory = _peak_memory(trainer.device)
-        if trainer.device.type == "cuda":
+    sys.stdout = sys.stderr  # the parent's output may be JSON
+    hardware.set_up(hardware.pick_device(cfg.device))
+    training = train.Training(cfg, Dataset(cfg.dataset))
+    while count := pipe.recv():
+        steps, start = range(training.steps, training.steps + count), hardware.clock(training.device)
+        train.fit(training, steps.stop)
+        seconds = hardware.clock(training.device) - start
+        orders = [programs.draw(cfg, train.stream(cfg, train.ORDERS, step), step) for step in steps]
+        flops = sum(costs.step_flops(cfg, len(order), training.data.tokenizer.vocab_size) for order in orders)
+        memory = _peak_memory(training.device)
+        if training.device.type == "cuda":
             torch.cuda.empty_cache()  # make room for the other path
-        pipe.send({"seconds": seconds, "flops": flops, "memory": memory, "hardware": trainer.describe()})
+        pipe.send({"seconds": seconds, "flops": flops, "memory": memory, "hardware": training.describe()})
 
 
 def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict[str, dict[str, Any]]:
@@ -112,24 +91,8 @@ def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict
     return results
 
 
-def table(result: dict[str, Any]) -> str:
-    lines = ["| scale | program | path | batch | tokens/s | ratio | of matmul peak | peak memory | start-up |"]
-    lines.append("|---" * 9 + "|")
-    for row in result["rows"]:
-        memory = f"{row['peak_memory_gb']:.2f} GB" if row["peak_memory_gb"] else "not measured"
-        lines.append(
-            "| {scale} | {program} | {path} | {batch_size} | {tokens_per_s:,.0f} | {ratio:.2f} | {share_of_peak:.0%} "
-            "| {memory} | {startup_s:.0f} s |".format(memory=memory, **row)
-        )
-    return "\n".join(lines) + (
-        f"\n\n{result['hardware']}; matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s; torch {result['torch']}.\n"
-        f"At scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
-        f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the stack."
-    )
-
-
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.parser(__doc__)
     parser.add_argument("--scale", choices=["cpu", "full"], help="time only this scale (default: both)")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each path takes (default: %(default)s)")
     parser.add_argument("--device", default="auto")
@@ -142,7 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     flags = {"device": args.device, "dataset": "pydoc", "spectral_start": 0}  # speed does not depend on the text
     in_use = args.scale or resolve([], flags).scale
     prepare.ensure("pydoc")
-    peak = matmul_peak(device, hardware.pick_dtype("auto", device))
+    peak = hardware.matmul_peak(device, hardware.pick_dtype("auto", device))
     result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
     for scale in [args.scale] if args.scale else ["cpu", "full"]:
         slow = scale == "full" and device.type != "cuda"
@@ -162,7 +125,7 @@ def main(argv: list[str] | None = None) -> None:
                 result["rescaler_overhead"] = timed["default"]["ratio"] / timed["default + rescaler"]["ratio"] - 1
             elif scale == in_use:
                 result |= {"speedup": timed["default"]["ratio"], "hardware": timed["default"]["hardware"]}
-    print(json.dumps(result, indent=1) if args.json else table(result))
+    print(json.dumps(result, indent=1) if args.json else report.benchmark(result))
 
 
 if __name__ == "__main__":

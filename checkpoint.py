@@ -1,169 +1,139 @@
-"""The format of best.pt and ckpt.pt, and the way from one back to a model.
+"""A trained run, from Python.
 
-Both hold only tensors and plain Python values, so they load with weights_only=True. Both stand
-alone: "model" (the averaged weights), "config", "order", "tokenizer". ckpt.pt adds "training".
+    run = checkpoint.load_run("runs/shuffle-shakespeare-cpu")
+    run.score(text), run.token_bits(text), run.generate("ROMEO.", seed=1), run.explain(), run.log
+
+Nothing here runs code from a run's folder.
 """
 
-import io
 import sys
-import zipfile
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-import dataset
-import runlog
-from cli import InputError, command, write_atomically
-from dataset import Dataset
-from model import GPT, Rescaler
+import prepare
+import programs
+from model import GPT, GPTConfig
+from programs import Order
 from settings import Config
-from tokenizer import Tokenizer
+from support.cli import InputError
+from support.net import additions, generation, probes, scoring, views
+from support.runs import log, stored
+from support.text import dataset
+from support.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
-_SAMPLER_FILE = "sampler.py"  # beside the checkpoints, if a config file defined the run's sampler
-
-
-def save(path: Path, state: dict[str, Any]) -> None:
-    buffer = io.BytesIO()
-    torch.save(state | {"format_version": FORMAT_VERSION}, buffer)
-    write_atomically(path, buffer.getvalue())
+AnyOrder = Sequence[int] | str | None  # [0, 1, 1], "0,1,1", or the run's own
 
 
-def locate(run: str | Path) -> Path:
-    """A folder stands for its best.pt, or its ckpt.pt until there is one."""
-    path = Path(run)
-    if not path.is_dir():
-        return path
-    return path / "best.pt" if (path / "best.pt").exists() else path / "ckpt.pt"
-
-
-def _newest() -> Path:
-    """The run that was saved last, here or under runs/."""
-    found = [*Path().glob("*/ckpt.pt"), *Path().glob("runs/**/ckpt.pt")]
-    if not found:
-        raise InputError(f"there is no run in runs/; name one, or train one: {command('train', 'config/shuffle.py')}")
-    folder = max(found, key=lambda path: path.stat().st_mtime_ns).parent
-    print(f"using the newest run, {folder}", file=sys.stderr)
-    return folder
-
-
-def read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"there is no checkpoint at {path}; give a folder that train.py wrote, or a .pt file in one")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load skips the checksums
-                raise ValueError("bad checksum")
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        newer = state["format_version"] > FORMAT_VERSION
-    except Exception as error:
-        raise InputError(f"{path} is damaged, or not a layershuffle checkpoint; use another copy") from error
-    if newer:
-        raise InputError(f"{path} was written by a newer version (format {state['format_version']}); upgrade")
-    if unknown := sorted(state["config"].keys() - vars(Config()).keys()):
-        raise InputError(
-            f"{path} has keys that this code lacks ({', '.join(unknown)}); "
-            "use the code that trained it, which is edited or newer, or add them to settings.py"
-        )
-    return state | {"config": vars(Config()) | state["config"]}  # a key added since then was off
-
-
-def build_model(cfg: Config, vocab_size: int) -> GPT:
-    model = GPT(cfg.model_config(vocab_size))
-    if cfg.spectral:
-        _add_rescalers(model, cfg)
+def build_model(cfg: Config, tokenizer: Tokenizer) -> GPT:
+    config = GPTConfig()  # it gets every key, so that a new one need not be declared twice
+    vars(config).update(asdict(cfg), vocab_size=tokenizer.vocab_size, attn_dropout=cfg.attention_dropout())
+    model = GPT(config)
+    if isinstance(model.wte, additions.RichEmbedding):
+        model.wte.spell(tokenizer.encoding.decode_tokens_bytes(range(tokenizer.vocab_size)))
     return model
-
-
-def _add_rescalers(model: GPT, cfg: Config) -> None:
-    for block in model.blocks:
-        block.rescaler = Rescaler(cfg.n_embd, cfg.spectral_directions, cfg.spectral_bins)
-
-
-def _load_weights(model: GPT, weights: dict[str, Any]) -> None:
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip(" \t.")
-        raise InputError(f"the checkpoint does not fit this model ({cause}); use the code and keys it had") from error
-
-
-def open_dataset(name: str, fingerprint: str) -> Dataset:
-    """A run's dataset, provided that it is still what the run trained on."""
-    again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name, "--tokenizer_from", "RUN")
-    remedy = f"make it with its old flags and text: {again} (evaluate.py --input FILE needs none)"
-    if not dataset.exists(name):
-        raise InputError(f"there is no dataset in data/{name}; {remedy}")
-    data = Dataset(name)
-    if data.fingerprint != fingerprint:
-        raise InputError(f"data/{name} has changed since this run trained on it; {remedy}")
-    return data
 
 
 @dataclass
 class Run:
-    """A trained model. Its two methods call up into the scripts, so they import them only when used."""
-
     cfg: Config
     model: GPT
-    order: list[int]
+    order: Order
     tokenizer: Tokenizer
-    fingerprint: str
+    opening: int  # the token before an empty prompt
+    fingerprint: str = ""  # of its dataset
     path: Path = Path()  # of the checkpoint
     finished: bool = True
-    sampler_file: Path | None = None
+    faithful: bool = True  # today's code gives the losses that it gave when it was saved
+    draws: list[Order] | None = None  # from its sampler; an older checkpoint kept none
+    own_sampler: bool = False
 
-    def score(self, text: str) -> float:
-        """Bits per byte: static, in the run's own order, at its reported stride and context."""
-        import evaluate
+    def score(self, text: str, order: AnyOrder = None) -> float:
+        """Bits per byte: static, at the run's stride and context. The first token is only context, and not counted."""
+        tokens = self.encode(text)
+        return float(self._bits(tokens, order).sum(dtype=np.float64) / self.tokenizer.token_bytes[tokens[1:]].sum())
 
-        tokens = self.tokenizer.encode(text)
-        if len(tokens) < 2:
-            raise InputError("the text has under two tokens, and the first is never scored; give a longer one")
-        context = evaluate._report_context(self.cfg, self.model, self.order)
-        bits = evaluate.token_bits(self.model, tokens, self.order, evaluate.report_stride(self.cfg), context)
-        return evaluate.bpb(bits, tokens, self.tokenizer)
+    def token_bits(self, text: str, order: AnyOrder = None) -> list[tuple[str, float]]:
+        """Each token's text and its bits, which are 0 for the first. Tokens that share a character are joined."""
+        tokens = self.encode(text)
+        return views.by_token(tokens, self._bits(tokens, order), self.tokenizer)
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
-        """The prompt and its continuation. The options are those of sample.stream."""
-        import sample
+    def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
+        """The prompt and its continuation. Options: seed, max_new_tokens, temperature, top_k, top_p and stop."""
+        return prompt + "".join(generation.stream(replace(self, order=self.pick(order)), prompt, **options))
 
-        return prompt + "".join(sample.stream(self, prompt, **options))
+    def explain(self, text: str | None = None, order: AnyOrder = None, split: str = "val") -> dict[str, Any]:
+        """What evaluate.py --explain finds, on a text or a split. docs/formats.md lists the fields."""
+        tokens = dataset.spread(self.tokens(split) if text is None else self.encode(text), probes.SAMPLE)
+        unscored = 0 if text is None else int(self.tokenizer.token_bytes[tokens[0]])
+        try:
+            orders = [] if self.cfg.program == "stack" else self.ensemble(probes.ENSEMBLE)
+        except InputError as error:
+            print(f"the ensemble is left out: {error}", file=sys.stderr)
+            orders = []
+        return probes.probe(replace(self, order=self.pick(order)), tokens, orders, unscored)
+
+    @property
+    def log(self) -> list[dict[str, float]]:
+        """The rows of log.csv."""
+        return log.read(self.path.parent)
+
+    def pick(self, order: AnyOrder) -> Order:
+        if isinstance(order, str):
+            return programs.parse(order, self.cfg.n_layer)
+        return self.order if order is None else programs.checked([int(i) for i in order], self.cfg.n_layer)
+
+    def ensemble(self, count: int, seed: int = 0) -> list[Order]:
+        """Orders that the run's sampler drew. The seed picks where in the kept ones to begin."""
+        if self.draws:
+            first = seed and programs.ENSEMBLE_DEPTHS * np.random.default_rng(seed).integers(len(self.draws))
+            return [self.draws[(first + i) % len(self.draws)] for i in range(count)]
+        if self.own_sampler or self.cfg.program not in programs.SAMPLERS:
+            raise InputError(
+                f"{self.path} is too old to have kept the draws of its sampler, and a run's code is not run to get "
+                "them; name orders yourself, with --order A --order B"
+            )
+        return programs.ensemble(self.cfg, count, seed)
+
+    def dataset(self) -> dataset.Dataset:
+        prepare.ensure(self.cfg.dataset)
+        return dataset.reopen(self.cfg.dataset, self.fingerprint)
+
+    def tokens(self, split: str) -> np.ndarray:
+        """Of train, only those that it trained on."""
+        return dataset.spread(self.dataset().tokens(split), self.cfg.train_tokens if split == "train" else 0)
+
+    def encode(self, text: str, name: str = "the text") -> np.ndarray:
+        if len(tokens := self.tokenizer.encode(text)) < 2:
+            raise InputError(f"{name} has under two tokens, and the first is never scored; give a longer one")
+        return tokens
+
+    def _bits(self, tokens: np.ndarray, order: AnyOrder) -> np.ndarray:
+        picked = self.pick(order)
+        context = scoring.report_context(self.cfg, self.model, picked)
+        return scoring.token_bits(self.model, tokens, picked, scoring.report_stride(self.cfg), context)
 
 
-def _sampler_file(path: Path, state: dict[str, Any]) -> Path | None:
-    return path.with_name(_SAMPLER_FILE) if state.get("own_sampler") else None
-
-
-def _finished(path: Path, state: dict[str, Any]) -> bool:
-    """Whether the run has ended and chosen its checkpoint. If not, say so."""
-    folder, last = path.parent, path.with_name("ckpt.pt")
-    if path.name in ("best.pt", "ckpt.pt") and last.exists():
-        finished = (folder / "result.json").exists() and (folder / "best.pt").exists()
-    else:  # it has been taken out of its folder
-        finished = state.get("finished", True)
-    if not finished:
-        weights = f"{path.name} is from step {state['step']} of {state['config']['max_iters']}"
-        print(f"note: the run in {folder} is unfinished; {weights}", file=sys.stderr)
-    return finished
-
-
-def load_run(run: str | Path, device: torch.device | str = "cpu") -> Run:
-    state = read(path := locate(run))
+def load_run(run: str | Path | None = None, device: torch.device | str = "cpu") -> Run:
+    """From a run's folder or a checkpoint; by default, the newest run."""
+    state = stored.read(path := stored.locate(run or stored.newest()))
     cfg, tokenizer = Config(**state["config"]), Tokenizer(state["tokenizer"])
-    model = build_model(cfg, tokenizer.vocab_size)
-    _load_weights(model, state["model"])
-    if (was := state.get("code", {}).get("model.py")) and was != runlog._code(cfg, [])["model.py"]:
-        print(f"note: model.py has changed since it trained {path}, so scores may have too", file=sys.stderr)
+    model = build_model(cfg, tokenizer).to(device).eval()
+    stored.load_weights(model, state["model"])
     return Run(
         cfg,
-        model.to(device).eval(),
+        model,
         state["order"],
         tokenizer,
+        state["opening"] if "opening" in state else generation.likely_opening(tokenizer),
         state["fingerprint"],
         path,
-        finished=_finished(path, state),
-        sampler_file=_sampler_file(path, state),
+        finished=stored.is_finished(path, state),
+        faithful=stored.is_faithful(path, state, model),
+        draws=state.get("draws"),
+        own_sampler=state.get("own_sampler", False),
     )

@@ -5,12 +5,14 @@
     python prepare.py --dataset tinyshakespeare        # nanoGPT's text and split
     python prepare.py --input book.txt --dataset book  # 90% / 5% / 5%
     python prepare.py --input novels/ --dataset novels --val emma.txt --test persuasion.txt
+    python prepare.py --input songs.csv --field lyrics # a table or JSON, with whole rows held out
 
 SHAKESPEARE_SOURCE and TINYSHAKESPEARE_SOURCE, each a path or URL, replace the addresses of the downloads.
 """
 
 import argparse
 import contextlib
+import hashlib
 import http.client
 import itertools
 import os
@@ -22,16 +24,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import certifi
+import numpy as np
 
-import cli
-import dataset
-from cli import InputError
-from dataset import SPLITS, Works
-from own_text import reading, splitting
-from own_text.reading import END, START, body, decode
-from tokenizer import GPT2_PATTERN, GPT4_PATTERN, MAX_VOCAB, WHOLE_WORD_PATTERN, Tokenizer
+from support import cli
+from support.cli import InputError
+from support.text import dataset, reading, seen, splitting
+from support.text.dataset import SPLITS, Works
+from support.text.reading import END, START, decode
+from support.text.tokenizer import GPT2_PATTERN, GPT4_PATTERN, MAX_VOCAB, WHOLE_WORD_PATTERN, Tokenizer
 
-MAX_BYTES = 500_000_000
 VOCAB_SIZE = 2048
 _BYTES_PER_MERGE = 300  # of train; a short text cannot teach a model many tokens
 
@@ -72,7 +73,12 @@ def _download(name: str, url: str, is_whole: Callable[[str], object]) -> str:
 
 
 def fetch_shakespeare() -> str:
-    return _books_only(_download("Shakespeare", URL, lambda text: START.search(text) and END.search(text)))
+    text = _download("Shakespeare", URL, lambda text: START.search(text) and END.search(text))
+    return END.split(START.split(text)[1])[0]
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def cut_into_works(book: str) -> Works:
@@ -103,21 +109,10 @@ def hold_out(works: Works, val: list[str], test: list[str]) -> dict[str, Works]:
     return {split: [work for work in works if where.get(work[0], "train") == split] for split in SPLITS}
 
 
-def hold_out_evenly(works: Works, val: list[str], test: list[str], one_in: int = 20) -> dict[str, Works]:
-    """Where no titles are given for a split, it takes one work in twenty, evenly spaced."""
-    n = max(1, len(works) // one_in)
-    free = [title for title, _ in works if title not in val + test]
-    unnamed = [titles for titles in (val, test) if not titles]
-    if len(free) <= len(unnamed):
-        raise InputError("too few files: train, val and test each need one; add files, or give one file as --input")
-    picks = [free[len(free) * (i + 1) // (2 * n + 1)] for i in range(2 * n)]
-    return hold_out(works, val or picks[::2], test or picks[1::2])
-
-
 def shakespeare() -> dict[str, Works]:
     splits = hold_out(cut_into_works(fetch_shakespeare()), **HELD_OUT)
     for split, expected in REFERENCE_SHA256.items():
-        if not reading._sha256("".join(text for _, text in splits[split])).startswith(expected):
+        if not _sha256("".join(text for _, text in splits[split])).startswith(expected):
             print(f"note: this edition's {split} text differs from the reference, so its scores will too")
     return splits
 
@@ -135,12 +130,14 @@ def pydoc() -> dict[str, Works]:
                 kept += paragraph.strip("\n") + "\n\n"
         if kept:
             works.append((title, kept))
-    return hold_out_evenly(works, [], [], one_in=8)  # most topics are short
+    n = len(works) // 8  # topics for val, and as many for test, evenly spaced
+    picks = [works[len(works) * (i + 1) // (2 * n + 1)][0] for i in range(2 * n)]
+    return hold_out(works, picks[::2], picks[1::2])
 
 
 def _tinyshakespeare() -> dict[str, Works]:
     """nanoGPT's split, which has no test."""
-    text = _download("tinyshakespeare", _TINY_URL, lambda text: reading._sha256(text).startswith(_TINY_SHA256))
+    text = _download("tinyshakespeare", _TINY_URL, lambda text: _sha256(text).startswith(_TINY_SHA256))
     cut = int(0.9 * len(text))
     return {"train": [("input.txt", text[:cut])], "val": [("input.txt", text[cut:])], "test": []}
 
@@ -171,11 +168,12 @@ def store(
     vocab_size: int | None = None,
     tokenizer: Tokenizer | None = None,
     built_in: bool = True,
+    parent: seen.History | None = None,
 ) -> None:
     """With built_in=False, the text is the user's own even if a built-in dataset has its name."""
     if tokenizer is None:
         train = "".join(text for _, text in splits["train"])
-        by_length = min(VOCAB_SIZE, 256 + reading._size(train) // _BYTES_PER_MERGE)
+        by_length = min(VOCAB_SIZE, 256 + reading.utf8_size(train) // _BYTES_PER_MERGE)
         usual, pattern = TOKENIZERS[name] if built_in and name in TOKENIZERS else (by_length, WHOLE_WORD_PATTERN)
         vocab_size = vocab_size or usual
         tokenizer = Tokenizer.learn(train, vocab_size, pattern)
@@ -187,119 +185,91 @@ def store(
     for split, works in splits.items():
         titles = "; ".join(title for title, _ in works) if len(works) < 5 else f"{len(works)} works"
         print(f"  {split:<5} {meta[f'{split}_bytes']:>11,} bytes {meta[f'{split}_tokens']:>11,} tokens  {titles}")
-    shares = {split: dataset._overlap(splits["train"], splits[split]) for split in ("val", "test") if splits[split]}
-    overlap = "train also holds " + " and ".join(f"{share:.0%} of {split}" for split, share in shares.items())
-    if max(shares.values()) > _LEAKY_ABOVE:
-        overlap = f"note: {overlap}, so scores will look better than they are; remove the repeats"
-    print(overlap)
+    held_out = {split: splits[split] for split in ("val", "test") if splits[split]}
+    print(_overlap("train", seen.remember(text for _, text in splits["train"]), held_out))
+    if parent and len(parent.hashes) > 1:
+        print(_overlap("what that run trained on", parent.hashes, held_out))
+    if parent and parent.unread:
+        print(f"the training text of {', '.join(parent.unread)} could not be read, so val and test may hold some of it")
     if meta["val_bytes"] < _NOISY_BELOW:
         print(f"note: val is only {meta['val_bytes']:,} bytes, so its score is noisy")
+
+
+def _overlap(what: str, known: np.ndarray, held_out: dict[str, Works]) -> str:
+    shares = {split: seen.share(known, works) for split, works in held_out.items()}
+    line = f"{what} also holds " + " and ".join(f"{share:.0%} of {split}" for split, share in shares.items())
+    if max(shares.values()) > _LEAKY_ABOVE:
+        return f"note: {line}, so scores will look better than they are; remove the repeats"
+    return line
 
 
 def ensure(name: str) -> None:
     """Prepare a built-in dataset that is not there yet."""
     if name in BUILT_IN and not dataset.exists(name):
+        dataset.refuse_foreign(name)
         with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
             store(name, BUILT_IN[name]())
 
 
-# A text of your own: own_text/ does the work
-
-
-def _books_only(text: str) -> str:
-    """What stands between the START and END lines, if the text has them."""
-    return "".join(END.split(book)[0] for book in START.split(text)[1:] or [text])
-
-
-def read_files(paths: list[Path], encoding: str) -> list[str]:
-    """One text for each path."""
-    reading._check_size(paths, MAX_BYTES)
-    texts = []
-    for path in paths:
-        whole = decode(path.read_bytes(), path, encoding)
-        if not (text := body(whole)):
-            raise InputError(f"{path} is empty; give only files with text in them")
-        if dropped := reading._size(whole) - reading._size(text):
-            print(f"note: dropped {dropped:,} bytes of Gutenberg's header and licence from {path}", file=sys.stderr)
-        texts.append(text)
-    return texts
-
-
-def _split_input(
-    path: Path, encoding: str, val: list[str], test: list[str], field: str | None = None, shuffle: bool = False
-) -> dict[str, Works]:
-    works = reading._read_works(path, encoding, val, test, field, MAX_BYTES)
-    return splitting._fill_splits(works, path, field, shuffle)
-
-
-def split_file(path: Path, encoding: str) -> dict[str, Works]:
-    return _split_input(path, encoding, [], [])
-
-
-def split_folder(root: Path, encoding: str, val: list[str], test: list[str]) -> dict[str, Works]:
-    return _split_input(root, encoding, val, test)
-
-
-def _split_as_trained(
-    tokenizer: Tokenizer, fingerprint: str, path: Path, encoding: str, val: list[str], test: list[str]
-) -> dict[str, Works] | None:
-    """The split that version 0.1.0 made, faults and all, if that is the one with this fingerprint."""
-    root = path if path.is_dir() else path.parent
-    names = [name for name in reading._listing(root) if not reading._hidden(name)] if path.is_dir() else [path.name]
-    names = [name for name in names if (root / name).is_file()]
-    try:
-        reading._check_size((root / name for name in names), MAX_BYTES)
-        works = [(name, _books_only(decode((root / name).read_bytes(), name, encoding))) for name in names]
-        where = reading._named(root, names, val, test)
-        val, test = ([name for name in where if where[name] == split] for split in ("val", "test"))
-        splits = splitting._cut_at_lines(*works[0]) if path.is_file() else hold_out_evenly(works, val, test)
-    except InputError:
-        return None
-    return splits if splits and dataset._fingerprint_of(splits, tokenizer) == fingerprint else None
+def _split(args: argparse.Namespace, name: str) -> Callable[[np.ndarray | None], dict[str, Works]]:
+    """Read the text. Returns what splits it, given any text that must not be held out."""
+    if not args.input:
+        fixed = BUILT_IN[name]()
+        return lambda known: fixed
+    source = reading.Source(args.input, args.encoding, args.field, args.raw)
+    given, came_split = splitting.assign(source, args.val, args.test)
+    wanted = [split for split in (["val"] if came_split else ["test", "val"]) if not given[split]]
+    if came_split and wanted:
+        print("no file is named for val, so it is taken from train")
+    return lambda known: splitting.fill(source, given, wanted, args.shuffle, known) if wanted else given
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--input", type=Path, help=f"a text file, or a folder of them; up to {MAX_BYTES // 10**6} MB")
+    parser = cli.parser(__doc__)
+    parser.add_argument("--input", type=Path, help="a text, a table or JSON, or a folder of them; up to 500 MB")
     parser.add_argument("--dataset", help="the name under data/ (default: the input's name, or shakespeare)")
     parser.add_argument("--vocab_size", type=int, help="256 is plain bytes (default: by the text's length)")
     parser.add_argument("--tokenizer_from", metavar="RUN", help="use this run's tokenizer, so as to fine-tune it")
-    parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
-    parser.add_argument("--field", help="the input is JSON Lines, with each document's text in this field")
+    reading.add_flags(parser)
     parser.add_argument("--shuffle", action="store_true", help="the input is a list: hold out random lines")
     for split in "val", "test":
-        parser.add_argument(f"--{split}", nargs="+", default=[], metavar="FILE", help=f"the folder's files for {split}")
+        parser.add_argument(
+            f"--{split}", nargs="+", default=[], metavar="FILE", help=f"files or subfolders for {split}"
+        )
     args = parser.parse_args(argv)
 
     name = args.dataset or (args.input.resolve().stem if args.input else "shakespeare")
-    dataset.folder(name)  # refuses a bad name before any work
     if args.vocab_size is not None and not 256 <= args.vocab_size <= MAX_VOCAB:
         raise InputError(f"--vocab_size must be from 256 (the bytes) to {MAX_VOCAB} (tokens are stored as uint16)")
-    as_it_stands = args.field is None and not args.shuffle
-    if not args.input and not (name in BUILT_IN and as_it_stands):
+    if not args.input and not (name in BUILT_IN and args.field is None and not args.shuffle):
         raise InputError(f"give the text as --input; only {', '.join(BUILT_IN)} are built in, as they are")
     if args.input and name in BUILT_IN and name != "tinyshakespeare":  # people have a file of that name
         raise InputError(f"{name} is built in, and takes no --input; give your text another name with --dataset")
     if (args.val or args.test) and (args.shuffle or not (args.input and args.input.is_dir())):
         raise InputError("--val and --test name files in a folder; give that folder as --input, without --shuffle")
 
-    run = None
+    dataset.refuse_foreign(name)
+    state = None
     if args.tokenizer_from:
-        import checkpoint  # here, because it brings torch with it
+        from support.runs import lineage, stored  # here, because they bring torch with them
 
-        run = checkpoint.load_run(args.tokenizer_from)
-
-    given = args.input, args.encoding, args.val, args.test
-    if not args.input:
-        splits = BUILT_IN[name]()
-    elif run and as_it_stands and (old := _split_as_trained(run.tokenizer, run.fingerprint, *given)):
-        print(f"this is the text that {args.tokenizer_from} was trained on, and it is split as it was then")
-        splits = old
-    else:
-        splits = _split_input(*given, args.field, args.shuffle)
-    store(name, splits, args.vocab_size, run.tokenizer if run else None, built_in=not args.input)
-    if run and name == run.cfg.dataset and dataset.Dataset(name).fingerprint != run.fingerprint:
-        print(f"note: this is not what {args.tokenizer_from} was trained on; for that, give the same text and flags")
+        state = stored.read(stored.locate(args.tokenizer_from))
+    split_text = _split(args, name)
+    splits, tokenizer, parent = split_text(None), None, None
+    if state:
+        tokenizer = Tokenizer(state["tokenizer"])
+        if dataset.fingerprint_of(splits, tokenizer) == state["fingerprint"]:
+            print(f"this is the text that {args.tokenizer_from} was trained on, and it is split as it was then")
+        else:
+            parent = lineage.of_run(args.tokenizer_from)
+            splits = split_text(parent.hashes)
+            held_out = splits["val"] + splits["test"]
+            splitting.refuse_known(held_out, parent.hashes, args.tokenizer_from, "hold out other text")
+    store(name, splits, args.vocab_size, tokenizer, built_in=not args.input, parent=parent)
+    if state and parent and name == state["config"]["dataset"]:
+        print(
+            f"data/{name} is no longer what {args.tokenizer_from} was trained on; evaluate.py --input still scores it"
+        )
 
 
 if __name__ == "__main__":

@@ -11,14 +11,12 @@ import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
 
-from cli import InputError
-from configurator import apply_file
-from settings import _MAX_DEPTH, Config
+from settings import MAX_DEPTH, Config
+from support.cli import InputError
 
 Order = list[int]
 Sampler = Callable[..., Order]  # (cfg, rng), or (cfg, rng, step)
@@ -75,7 +73,7 @@ def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
     order = function(cfg, rng, step) if _takes_step(function) else function(cfg, rng)
     if order is None:
         raise InputError(f"the sampler {cfg.program} returned None; have it return a list of block indices")
-    return checked([int(i) for i in islice(order, _MAX_DEPTH + 1)], cfg.n_layer)
+    return checked([int(i) for i in islice(order, MAX_DEPTH + 1)], cfg.n_layer)
 
 
 @functools.cache
@@ -85,8 +83,8 @@ def _takes_step(function: Sampler) -> bool:
 
 
 def checked(order: Order, n_layer: int) -> Order:
-    if len(order) > _MAX_DEPTH:
-        raise InputError(f"an order may list at most {_MAX_DEPTH:,} blocks; give a lower max_depth or max_loops")
+    if len(order) > MAX_DEPTH:
+        raise InputError(f"an order may list at most {MAX_DEPTH:,} blocks; give a lower max_depth or max_loops")
     for i in order:
         if not 0 <= i < n_layer:
             raise InputError(f"block index {i} is out of range; this model's blocks are 0 to {n_layer - 1}")
@@ -104,26 +102,11 @@ def show(order: Order) -> str:
     return ",".join(map(str, order))
 
 
-def _source(cfg: Config) -> str:
-    """For the run's folder to keep: the config file that defines its sampler, or an import of the module that does."""
-    scope = getattr(inspect.unwrap(SAMPLERS[cfg.program]), "__globals__", globals())
-    if "__source__" in scope:
-        return scope["__source__"]
-    return "" if scope.get("__name__", "__main__") in (__name__, "__main__") else f"import {scope['__name__']}\n"
-
-
-def _restore(file: Path | None) -> None:
-    """Define that sampler again, from the folder's copy."""
-    if file is None:
-        return
-    if not file.exists():
-        raise InputError(f"this run's sampler was kept in {file}, which is missing; copy it with the checkpoint")
-    apply_file(Config, file, {})
-
-
 # ---- Which orders a run is scored in ----
 
 _MANY = 1000
+ENSEMBLE_DEPTHS = 3
+KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # in a checkpoint, so that no later use of it needs its sampler
 _OWN_DRAWS = 4  # the most that are scored of a sampler's own
 # The post scores its samplers as the looped stack alone. One whose draws have another digest has been edited.
 _AS_IN_THE_POST = {
@@ -165,7 +148,7 @@ def typical(cfg: Config) -> Order:
     return orders[(len(orders) - 1) // 2]
 
 
-def _digest_of_draws(cfg: Config) -> str:
+def digest_of_draws(cfg: Config) -> str:
     """Tells samplers apart by what they do."""
     return f"{zlib.crc32(repr(_many(cfg, 50)).encode()):08x}"
 
@@ -175,14 +158,14 @@ def _own_draws(cfg: Config) -> list[Order]:
     if cfg.program in _AS_IN_THE_POST:
         at_its_sizes = replace(cfg, n_layer=8, min_depth=4, max_depth=32, min_loops=1, max_loops=4, layerdrop=0.2)
         with contextlib.suppress(InputError):  # an edited one may not fit them
-            if _digest_of_draws(at_its_sizes) == _AS_IN_THE_POST[cfg.program]:
+            if digest_of_draws(at_its_sizes) == _AS_IN_THE_POST[cfg.program]:
                 return []
     rng = np.random.default_rng(0)
     distinct = dict.fromkeys(tuple(draw(cfg, rng)) for _ in range(4 * _OWN_DRAWS))
     return [list(order) for order in distinct][:_OWN_DRAWS]
 
 
-def _to_score(cfg: Config) -> list[Order]:
+def to_score(cfg: Config) -> list[Order]:
     """The orders that choose the checkpoint."""
     if cfg.eval_order:
         return [parse(cfg.eval_order, cfg.n_layer)]
@@ -190,14 +173,15 @@ def _to_score(cfg: Config) -> list[Order]:
     return [usual, *(order for order in _own_draws(cfg) if order != usual)]
 
 
-def _at_the_end(cfg: Config) -> list[Order]:
+def at_the_end(cfg: Config) -> list[Order]:
     """The orders that compete to be the run's own."""
     stacks = [] if cfg.eval_order else candidates(cfg)
-    return stacks + [order for order in _to_score(cfg) if order not in stacks]
+    return stacks + [order for order in to_score(cfg) if order not in stacks]
 
 
 def ensemble(cfg: Config, count: int, seed: int = 0) -> list[Order]:
     """Orders from the run's sampler. Shuffles take 1/2, 3/4 and all of max_depth in turn."""
     rng = np.random.default_rng(seed)
-    lengths = [max(cfg.min_depth, cfg.max_depth * (2 + i % 3) // 4) for i in range(count)]
-    return [draw(replace(cfg, min_depth=n, max_depth=n), rng) for n in lengths]
+    lengths = [max(cfg.min_depth, cfg.max_depth * quarters // 4) for quarters in (2, 3, 4)]
+    fixed = [replace(cfg, min_depth=n, max_depth=n) for n in lengths]
+    return [draw(fixed[i % ENSEMBLE_DEPTHS], rng) for i in range(count)]

@@ -5,12 +5,11 @@
     python reproduce.py baseline my_idea.py --hours 2     # a config of your own; stop after two hours
     python reproduce.py shuffle --seeds 0 --sweep weight_decay=1,2,4
     python reproduce.py --scale=full --hours 0.15         # on a GPU, nine minutes at a time
-    python reproduce.py --study                           # does shuffling help, once each method is tuned?
-    python reproduce.py --ladder                          # does it, as the model grows? On a GPU: --ladder 192,320
     python reproduce.py --report                          # rebuild from the records; trains nothing
+    python reproduce.py --record RUN RECORD.json          # score one finished run, and write its record
 
-Other --key=value flags go to train.py. The same command again skips what is finished, resumes the rest, and redoes
-any run whose keys, dataset or code have changed.
+Other --key=value flags go to train.py. The same command again skips what is finished and resumes the rest. A run whose
+keys, dataset or code have changed is trained again, and the earlier one stays beside it in the table.
 """
 
 import argparse
@@ -23,30 +22,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import ablation
-import bench
-import cli
-import configurator
-import hardware
-import jobs
+import checkpoint
 import prepare
 import programs
-import records
-import report
-import study
-from cli import InputError
-from dataset import Dataset
-from jobs import Job
-from ladder import rungs
 from settings import Config
+from support import cli, configurator, costs, hardware
+from support.cli import InputError
+from support.net import adapt, probes, scoring
+from support.runs import folder, jobs, records, report, source
+from support.runs.jobs import Job
+from support.runs.records import Record
+from support.text.dataset import Dataset
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
-_FIRST_ROWS = ("baseline", "shuffle", "loop")  # the most telling
+ADAPTED_ROWS = ("record", "record_cpu", "record_hour")  # these get an adaptive score too
 SHARE_OF_PEAK = {"cpu": 0.3, "mps": 0.15, "cuda": 0.15}  # a rough guess, for the plan's times alone
-
-
-def flops(job: Job) -> float:
-    return job.cfg.max_iters * bench.step_flops(job.cfg, float(np.mean(programs.depths(job.cfg))))
 
 
 def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str], out: Path) -> list[Job]:
@@ -62,58 +52,113 @@ def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str]
         chosen = seeds or ("1" if file.stem in LONG_ROWS else "1,2,3")
         for text, point in itertools.product(chosen.split(","), itertools.product(*axes)):
             seed = configurator.convert(Config, "seed", text, "--seeds")
-            job = jobs.make([str(file), *flags, *point], seed, out, swept=tuple(swept))
-            job.scoring = ["--trial"] if point else _scoring(file.stem, seed)
-            if found.setdefault(job.record, job).folder != job.folder:
+            job = jobs.make([str(file), *flags, *point], seed, out, tuple(swept))
+            job.wanted = () if point else _wanted(file.stem, seed)
+            if not rows and file.stem == "baseline_decay" and job.cfg.scale != "full":
+                continue
+            if found.setdefault(job.record, job).first_folder != job.first_folder:
                 raise InputError(f"two different configs are both named {file.stem}; rename one")
-    return list(found.values())
+    return sorted(found.values(), key=lambda job: job.cfg.seed)  # one seed of every row first
 
 
-def _scoring(row: str, seed: int) -> list[str]:
-    wanted = {
-        "--probe": seed == 1,
-        "--ensemble": row == report.ENSEMBLE_OF,
-        "--adapt": row in ablation._RECORDS,
-    }
-    return [flag for flag in wanted if wanted[flag]]
-
-
-def _urgency(job: Job) -> tuple[bool, int, float]:
-    """The most telling rows first, seed by seed. Of the rest, the long ones first, so that the slots end together."""
-    row = job.name.partition("+")[0]
-    if row in _FIRST_ROWS:
-        return False, job.cfg.seed, _FIRST_ROWS.index(row)
-    return True, job.cfg.seed, -flops(job)
+def _wanted(row: str, seed: int) -> tuple[str, ...]:
+    parts = {"test_bytes": True, "probe": seed == 1, "ensemble": row == report.ENSEMBLE_OF}
+    return tuple(part for part, wanted in (parts | {"adaptive": row in ADAPTED_ROWS}).items() if wanted)
 
 
 def _devices(name: str) -> list[str]:
     """Where runs can go side by side: each GPU that works, or each core."""
     device = hardware.pick_device(name)
     if device.type == "cuda":
-        return [str(device)] if ":" in name else hardware._usable_gpus()
+        return [str(device)] if ":" in name else hardware.usable_gpus()
     return ["cpu" for _ in range(torch.get_num_threads())] if device.type == "cpu" else [device.type]
 
 
 def _show(planned: list[Job], todo: list[Job], slots: list[str], threads: int) -> None:
     """Print the plan, in the order in which it will run."""
-    for job in planned:
-        if job not in todo:
-            files = ", ".join(job._changed_files(records.read(job.record)))
-            state = f"reused, though its code changed: {files}" if files else "finished"
-            print(f"  {job.record.stem:<32} scale {job.cfg.scale:<5} {state}")
-    if not todo:
-        return
-    device = torch.device(slots[0])
-    speed = SHARE_OF_PEAK[device.type] * bench.matmul_peak(device, hardware.pick_dtype(todo[0].cfg.dtype, device))
-    if device.type == "cpu":
-        speed *= threads / torch.get_num_threads()
-    seconds, states = [flops(job) / speed for job in todo], [job._status() for job in todo]
-    for job, cost, state in zip(todo, seconds, states, strict=True):
-        print(f"  {job.record.stem:<32} scale {job.cfg.scale:<5} about {cost / 60:.0f} min  {state}".rstrip())
-    hours = max(sum(seconds) / len(slots), *seconds) / 3600
-    print(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time: expect about {hours:.1f} hours")
-    if not todo[0].reuse and any("its code changed" in state for state in states):
+    speed, seconds = math.inf, []
+    if todo:
+        device = torch.device(slots[0])
+        speed = SHARE_OF_PEAK[device.type] * hardware.matmul_peak(
+            device, hardware.pick_dtype(todo[0].cfg.dtype, device)
+        )
+        speed *= threads / torch.get_num_threads() if device.type == "cpu" else 1
+    states = [job.status() for job in planned]
+    for job, state in zip(planned, states, strict=True):
+        if job in todo and "train" in job.stages():
+            seconds.append(
+                job.cfg.max_iters * costs.step_flops(job.cfg, np.mean(programs.depths(job.cfg)).item()) / speed
+            )
+            state = f"about {seconds[-1] / 60:.0f} min  {state}"
+        print(f"  {job.record.stem:<32} scale {job.cfg.scale:<5} {state}".rstrip())
+    if seconds:
+        hours = max(sum(seconds) / len(slots), *seconds) / 3600
+        print(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time: expect about {hours:.1f} hours")
+    if any("as its code changed" in state for state in states) and not planned[0].reuse:
         print("--reuse would keep the finished runs of earlier code, and mark them in the table")
+
+
+def _finished_run(path: Path, device: str) -> tuple[Record, checkpoint.Run]:
+    record, remedy = records.of_run(path), folder.resume_command(path)
+    if "val_bpb" not in record:
+        steps = f"step {record['step']} of {record['config']['max_iters']}"
+        raise InputError(f"{path} is unfinished, at {steps}; if it is not still training, go on with: {remedy}")
+    run = checkpoint.load_run(path, hardware.pick_device(device))
+    if not run.finished:
+        raise InputError(f"{path} has lost the best.pt that its result is of; score it anew with: {remedy}")
+    if not run.faithful:
+        raise InputError(f"new scores of {path} would not be of the model that gave its val; use the code that it kept")
+    return record, run
+
+
+def measure(path: Path, args: argparse.Namespace) -> Record:
+    """A finished run's result, with its test score and whatever else is asked for. docs/formats.md lists the fields."""
+    record, run = _finished_run(path, args.device)
+    data = run.dataset()
+    splits = ["val", "test"] if data.meta["test_tokens"] and not args.trial else ["val"]
+
+    def scores(splits: list[str], orders: list[programs.Order], like: Record) -> Record:
+        """At the stride and context of these other scores."""
+        found = {"stride": like["stride"], "context": records.context(record | like)}
+        for split in splits:
+            tokens = data.tokens(split)
+            each = [scoring.token_bits(run.model, tokens, order, found["stride"], found["context"]) for order in orders]
+            found |= scoring.summary(split, scoring.mix(each), tokens, run.tokenizer)
+        return found
+
+    if not data.meta["test_tokens"]:
+        record["test_bytes"] = 0  # so that nobody waits for a test score
+    record |= scores(splits[1:], [run.order], record)
+    if scoring.compares_with_post(run.cfg.dataset, run.cfg.block_size, record["val_bytes"]):
+        post = record.get(
+            "as_post", {"kind": "static", "stride": scoring.POST_CONTEXT, "context": scoring.POST_CONTEXT}
+        )
+        record["as_post"] = post | scores([s for s in splits if f"{s}_bpb" not in post], [run.order], post)
+    if args.ensemble:
+        orders = run.ensemble(probes.ENSEMBLE)
+        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores(
+            splits, orders, record.get("as_post", record)
+        )
+    if args.adapt:
+        record["adaptive"] = _adaptive(run, data, splits)
+    if args.probe:
+        record["probe"] = run.explain()
+    return {"command": args.command} | record
+
+
+def _adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
+    """What evaluate.py --adapt gives, and how long it takes."""
+    stride = min(scoring.report_stride(run.cfg), adapt.STRIDE)
+    found = {"kind": "adaptive", "stride": stride, "commit": source.commit()}
+    found["context"] = context = scoring.report_context(run.cfg, run.model, run.order)
+    found["hardware"] = hardware.describe(run.model.wte.weight.device)
+    for split in splits:
+        tokens, clock = data.tokens(split), time.perf_counter()
+        starts = [work["start"] for work in data.meta[f"{split}_works"]]
+        bits = adapt.adaptive_bits(run.model, tokens, run.order, stride, starts, context)
+        found |= scoring.summary(split, bits, tokens, run.tokenizer)
+        found[f"{split}_seconds"] = time.perf_counter() - clock
+    return found
 
 
 def _joined(argv: list[str]) -> list[str]:
@@ -129,56 +174,56 @@ def _joined(argv: list[str]) -> list[str]:
     return words
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = cli.parser(__doc__)
+    parser.allow_abbrev = False
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"a config file, or: {', '.join(report.ROWS)}")
     parser.add_argument("--seeds", help="such as 1,2,3 (the default; the longer rows take only 1)")
     parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="scores val only; repeatable")
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="apply this after each row")
-    parser.add_argument("--study", action="store_true", help="tune, ablate and vary the data: see study.py")
-    parser.add_argument("--ladder", nargs="?", const="64,96,128", metavar="WIDTHS", help="default: %(const)s")
-    parser.add_argument("--epochs", type=int, choices=rungs._EPOCHS, help="a cheaper ladder, of at most this many")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
     parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
-    parser.add_argument("--out", type=Path, help="for records, tables and figures (default: results; ours are in docs)")
+    parser.add_argument(
+        "--out", type=Path, default="results", help="for records, tables and figures (default: results)"
+    )
     parser.add_argument("--plan", action="store_true", help="print the plan and stop")
     parser.add_argument("--report", action="store_true", help="only rebuild the tables and figures")
-    args, flags = parser.parse_known_intermixed_args(_joined(sys.argv[1:] if argv is None else argv))
+    parser.add_argument("--device", default="auto")
+    one = parser.add_argument_group("one run's record")
+    one.add_argument("--record", nargs=2, type=Path, metavar=("RUN", "RECORD.json"))
+    one.add_argument("--trial", action="store_true", help="part of a search, so leave test unscored")
+    one.add_argument("--ensemble", action="store_true", help=f"also score an ensemble of {probes.ENSEMBLE} orders")
+    one.add_argument("--adapt", action="store_true", help="also score it as evaluate.py --adapt does")
+    one.add_argument("--probe", action="store_true", help="also keep what evaluate.py --explain shows")
+    one.add_argument("--command", default="", help="the command that trained it, to keep in the record")
+    args, flags = parser.parse_known_intermixed_args(_joined(argv))
     if not args.hours > 0 or (args.jobs is not None and args.jobs < 1):
         raise InputError("--hours and --jobs must be above 0")
-    deadline, out = time.monotonic() + 3600 * args.hours, args.out or Path("results")
+    if args.record and (args.rows or flags):
+        raise InputError(f"--record scores a run as it stands, so it takes no {[*args.rows, *flags][0]}")
+    if not args.record and (args.trial or args.ensemble or args.adapt or args.probe or args.command):
+        raise InputError("--trial, --ensemble, --adapt, --probe and --command go with --record RUN RECORD.json")
+    return args, args.config + flags + ([] if args.device == "auto" else [f"--device={args.device}"])
 
+
+def main(argv: list[str] | None = None) -> None:
+    args, flags = _parse(sys.argv[1:] if argv is None else argv)
+    deadline, out = time.monotonic() + 3600 * args.hours, args.out
+    if args.record:
+        hardware.keep_freed_memory()
+        records.refuse_foreign(args.record[1])
+        return records.write(args.record[1], measure(args.record[0], args))
     if args.report:
-        folders = [path for path in ([args.out] if args.out else [report.DOCS, out]) if (path / "records").is_dir()]
-        if not folders:
+        if not (out / "records").is_dir():
             raise InputError(f"there are no records in {out}; run reproduce.py without --report first")
-        for folder in folders:
-            report.write(folder)
-        return
+        return report.write(out)
 
-    if args.study and (args.rows or args.seeds or args.sweep):
-        raise InputError("--study chooses its own rows, seeds and sweeps; leave them out")
-    ladder = args.ladder is not None
-    if ladder and (args.rows or args.sweep or args.study):
-        raise InputError("--ladder chooses its own runs; leave out rows, --sweep and --study")
-    if args.epochs and not ladder:
-        raise InputError("--epochs limits the ladder; add --ladder, or give --max_iters instead")
-
-    def replan() -> list[Job]:
-        if ladder:
-            return rungs._plan(args.ladder, args.seeds, flags, out, args.reuse, args.epochs)
-        return study.plan(flags, out, args.reuse) if args.study else todo
-
-    if args.study or ladder:
-        planned = replan()
-    else:
-        planned = sorted(plan(args.rows, args.seeds, args.sweep, args.config + flags, out), key=_urgency)
-        for job in planned:
-            job.reuse = args.reuse
-    todo = [job for job in planned if not job.finished()]
+    report.refuse_foreign(out)
+    planned = plan(args.rows, args.seeds, args.sweep, flags, out)
+    for job in planned:
+        job.reuse = args.reuse
+    todo = [job for job in planned if job.stages()]
     devices = _devices(planned[0].cfg.device)
     slots = list(itertools.islice(itertools.cycle(devices), min(args.jobs or len(devices), len(todo))))
     threads = max(1, torch.get_num_threads() // max(1, len(slots)))
@@ -190,12 +235,8 @@ def main(argv: list[str] | None = None) -> None:
         prepare.ensure(name)
         Dataset(name)  # a missing one is refused once, not by every run
     for job in planned:
-        job._mark()
-    failures = jobs.run(replan, slots, threads, deadline)
-    if args.study:
-        study._set_aside(replan())
-    if ladder and args.epochs in (None, max(rungs._EPOCHS)):  # a search cut short leaves the longer trials standing
-        study._set_aside([job for job in replan() if "--trial" in job.scoring])
+        job.tidy()
+    failures = jobs.run(todo, slots, threads, deadline)
     if (out / "records").is_dir():
         report.write(out)
     if failures:

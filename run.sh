@@ -37,8 +37,11 @@ make_venv() {
         has "$base" pip || fail "$base has neither ensurepip nor pip; on Debian or Ubuntu, apt install python3-venv"
         options="--without-pip --system-site-packages"
     fi
+    [ ! -e "$venv" ] || [ -f "$venv/wanted.txt" ] || [ -f "$venv/installed.txt" ] ||
+        fail "$venv will not do, and run.sh did not make it; move or delete it"
     echo "making a new .venv with $("$base" --version)"
     rm -rf "$venv"
+    mkdir "$venv" && : >"$venv/wanted.txt"  # marks it as ours
     "$base" -m venv $options "$venv" || { rm -rf "$venv"; fail "$base could not make .venv; name another with PYTHON="; }
 }
 

@@ -8,12 +8,11 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cli import HERE, InputError
-from configurator import apply_file, key
-from hardware import pick_device
-from model import GPTConfig
+from support.cli import HERE, InputError
+from support.configurator import apply_file, key
+from support.hardware import pick_device
 
-_MAX_DEPTH = 10_000  # blocks in an order
+MAX_DEPTH = 10_000  # blocks in an order
 
 
 @dataclass
@@ -27,7 +26,7 @@ class Config:
     scale: str = key("auto", "full (the post's size), cpu (a scale model), or auto: full only on CUDA")
     seed: int = key(1, "seeds the weights, batches, programs and dropout", 0, 2**63)
     # the model
-    n_layer: int = key(8, "number of blocks", 1, _MAX_DEPTH, shapes_model=True)
+    n_layer: int = key(8, "number of blocks", 1, MAX_DEPTH, shapes_model=True)
     n_head: int = key(5, "attention heads", 1, shapes_model=True)
     n_embd: int = key(320, "width", 2, shapes_model=True)
     block_size: int = key(1024, "context, in tokens", 1)
@@ -39,12 +38,14 @@ class Config:
     pointer: int = key(0, "the width of a head that copies from the context; 0 is none", 0, shapes_model=True)
     window: int = key(0, "tokens that attention sees (the pointer sees all); 0 is no limit", 0, shapes_model=True)
     mix_previous: bool = key(False, "attention and MLP also see some of the position before", shapes_model=True)
+    spelling: bool = key(False, "tokens that are spelt alike share parts of their embeddings", shapes_model=True)
+    bigrams: int = key(0, "rows of a hashed table of embeddings for pairs of tokens; 0 is none", 0, shapes_model=True)
     # the order of the blocks
     program: str = key("stack", "the sampler that draws each step's order: see programs.py")
-    min_depth: int = key(4, "shuffle, sorted: the shortest order", 1, _MAX_DEPTH)
-    max_depth: int = key(32, "shuffle, sorted: the longest order", 1, _MAX_DEPTH)
-    min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1, _MAX_DEPTH)
-    max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1, _MAX_DEPTH)
+    min_depth: int = key(4, "shuffle, sorted: the shortest order", 1, MAX_DEPTH)
+    max_depth: int = key(32, "shuffle, sorted: the longest order", 1, MAX_DEPTH)
+    min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1, MAX_DEPTH)
+    max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1, MAX_DEPTH)
     layerdrop: float = key(0.2, "layerdrop: each block's chance of being left out", 0, 1)
     # the neuron-switch rescaler
     spectral: bool = key(False, "put the neuron-switch rescaler before each MLP", shapes_model=True)
@@ -78,17 +79,9 @@ class Config:
     minutes: float = key(0.0, "time the machine, and set the steps so that the command takes this long", 0)
     max_epochs: float = key(0.0, "with minutes: take less time rather than more epochs than this; 0 is no limit", 0)
     eval_context: int = key(0, "tokens that the reported score may see; more than block_size needs a pointer", 0)
-    # the embeddings of the second record
-    spelling: bool = key(False, "tokens that are spelt alike share parts of their embeddings", shapes_model=True)
-    bigrams: int = key(0, "rows of a hashed table of embeddings for pairs of tokens; 0 is none", 0, shapes_model=True)
 
-    def model_config(self, vocab_size: int) -> GPTConfig:
-        values: dict[str, Any] = asdict(self) | {"vocab_size": vocab_size}
-        if self.attn_dropout < 0:
-            values["attn_dropout"] = self.dropout
-        config = GPTConfig()
-        vars(config).update(values)  # every key, so that a new one need not be declared twice
-        return config
+    def attention_dropout(self) -> float:
+        return self.dropout if self.attn_dropout < 0 else self.attn_dropout
 
     def check(self) -> None:
         """Refuse keys that contradict each other. Each key's own range was checked as it was read."""
@@ -111,13 +104,24 @@ SHAPE_KEYS = [f.name for f in fields(Config) if f.metadata.get("shape")]
 # The keys that say where and how a run is carried out, and leave the experiment the same.
 PLACE_KEYS = "out_dir init_from overwrite".split()
 HOW_KEYS = "device dtype compile micro_batch_size log_interval".split()
-_TIMED_KEYS = "max_iters warmup_iters eval_interval".split()  # under minutes, the machine's speed sets these
+TIMED_KEYS = "max_iters warmup_iters eval_interval".split()  # under minutes, the clock sets those not given as flags
+# Resuming cannot change these: the best score so far would no longer compare with the next.
+SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order eval_tokens minutes max_epochs".split()
 
 
-def experiment(values: dict[str, Any]) -> dict[str, Any]:
+def in_use(values: dict[str, Any]) -> dict[str, Any]:
+    """The keys that are not at their defaults."""
+    return {name: value for name, value in values.items() if value != getattr(Config, name, None)}
+
+
+def left_to_the_clock(cfg: Config, flags: dict[str, Any]) -> list[str]:
+    return [name for name in TIMED_KEYS if cfg.minutes and name not in flags]
+
+
+def experiment(values: dict[str, Any], by_clock: list[str]) -> dict[str, Any]:
     """What makes two runs the same. Defaults are left out, so that adding a key does not change it."""
-    ignored = PLACE_KEYS + HOW_KEYS + (_TIMED_KEYS if values.get("minutes") else [])
-    return {k: v for k, v in values.items() if v != getattr(Config, k, None) and k not in ignored}
+    values = in_use(values) | dict.fromkeys(by_clock, "by the clock")
+    return {name: value for name, value in values.items() if name not in PLACE_KEYS + HOW_KEYS}
 
 
 def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:

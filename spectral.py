@@ -5,53 +5,110 @@
 
 Where many ReLUs change sign, an MLP is a high-frequency function of its input. Along a few random
 directions, the rescaler stretches the input where those switches are dense and squeezes it elsewhere.
-The layer itself is model.Rescaler.
 """
 
-import argparse
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-import checkpoint
-import cli
-import hardware
-import prepare
-from dataset import random_windows
-from model import GPT, MIN_BAND, Block, Rescaler
 from settings import Config
+from support import cli, files, hardware
+from support.text.dataset import random_windows
 
+MIN_BAND = 1e-6
 SAMPLE_TOKENS = 1024  # how much of a training batch the statistics come from
 
 
-def blocks(model: GPT) -> list[Block]:
-    return cast(list[Block], list(model.blocks))
+class Rescaler(nn.Module):
+    """Remaps K coordinates, each through its own monotone, piecewise-linear map. No parameters."""
 
+    directions: Tensor  # (K, C), orthonormal
+    mean: Tensor  # (C,), of the input
+    band: Tensor  # (2, K): the 1st and 99th percentile of each coordinate
+    shift: Tensor  # (K, bins + 1): how far each bin edge moves, in bins; 0 at both ends
 
-def attach(model: GPT, cfg: Config) -> None:
-    checkpoint._add_rescalers(model, cfg)
+    def __init__(self, width: int, directions: int, bins: int) -> None:
+        super().__init__()
+        basis = torch.linalg.qr(torch.randn(width, min(directions, width))).Q.T.contiguous()
+        self.register_buffer("directions", basis)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("band", torch.zeros(2, len(basis)))
+        self.register_buffer("shift", torch.zeros(len(basis), bins + 1))
+        self.bins = bins
+
+    def bin_width(self) -> Tensor:
+        return (self.band[1] - self.band[0]).clamp(min=MIN_BAND) / self.bins
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):  # bf16 is too coarse to tell the bins apart
+            position = ((x @ self.directions.T - self.band[0]) / self.bin_width()).clamp(0, self.bins)  # (..., K)
+            left = position.detach().nan_to_num().floor().clamp(max=self.bins - 1)
+            at = left.long() + torch.arange(len(self.shift), device=x.device) * (self.bins + 1)
+            shift = self.shift.flatten()
+            return x + (shift[at].lerp(shift[at + 1], position - left) * self.bin_width()) @ self.directions
+
+    def edges(self) -> tuple[Tensor, Tensor]:
+        """The bin edges (K, bins + 1), before and after the map."""
+        steps = torch.arange(self.bins + 1, device=self.shift.device)
+        low, width = self.band[0, :, None], self.bin_width()[:, None]
+        return low + steps * width, low + (steps + self.shift) * width
+
+    def observe(self, x: Tensor, rate: float) -> None:
+        """Move the mean and the band toward those of the inputs x (N, C). The first sight sets them."""
+        ranked = (x @ self.directions.T).sort(dim=0).values
+        tail = len(x) // 100
+        weight = torch.where(self.band.any(), rate, 1.0).type_as(x)
+        self.mean.lerp_(x.mean(0), weight)
+        self.band.lerp_(torch.stack([ranked[tail], ranked[-1 - tail]]), weight)
+
+    def crossings(self, block: Any) -> Tensor:
+        """(K, neurons): where each neuron switches along each direction, as the MLP sees the coordinate.
+
+        The norm only rescales, so along centre + t * u a neuron's sign is that of w.centre + t * w.u.
+        """
+        weights = block.mlp.fc.weight * block.mlp_norm.weight
+        centre = self(self.mean)
+        return (self.directions @ centre)[:, None] - (weights @ centre) / (self.directions @ weights.T)
+
+    def density(self, block: Any, smoothing: float) -> Tensor:
+        """(K, bins): switches in each bin, smoothed. Counting between the mapped edges undoes the map."""
+        crossings = self.crossings(block).nan_to_num(nan=torch.inf)  # parallel to u: never switches
+        bucket = torch.searchsorted(self.edges()[1], crossings)  # 0 and bins + 1 lie outside the band
+        counts = crossings.new_zeros(len(bucket), self.bins + 2).scatter_add_(1, bucket, torch.ones_like(crossings))
+        bins = torch.arange(self.bins, device=bucket.device).type_as(counts)
+        kernel = (-0.5 * ((bins[:, None] - bins) / max(smoothing, 1e-3)) ** 2).softmax(dim=0)
+        return counts[:, 1:-1] @ kernel
+
+    def follow(self, density: Tensor, max_slope: float, rate: float) -> None:
+        """Move the map toward the density's CDF. Slopes of mean 1 leave the band's ends in place."""
+        slopes = density + 1e-6  # no switches at all asks for the identity
+        for _ in range(20):  # clamping moves the mean, so alternate until both hold
+            slopes = (slopes / slopes.mean(1, keepdim=True)).clamp(1 / max_slope, max_slope)
+        slopes = slopes / slopes.mean(1, keepdim=True)
+        self.shift.lerp_(F.pad((slopes - 1).cumsum(1)[:, :-1], (1, 1)), rate)
 
 
 @contextlib.contextmanager
-def watch(model: GPT) -> Iterator[list[tuple[Block, Tensor]]]:
+def watch(model: Any) -> Iterator[list[tuple[Any, Tensor]]]:
     """Collect (block, the input of its MLP branch) for every block that runs, in order."""
-    seen: list[tuple[Block, Tensor]] = []
+    seen: list[tuple[Any, Tensor]] = []
     with contextlib.ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
-        for block in blocks(model):
+        for block in model.blocks:
 
-            def note(_: nn.Module, args: tuple[Any, ...], block: Block = block) -> None:
+            def note(_: nn.Module, args: tuple[Any, ...], block: Any = block) -> None:
                 seen.append((block, args[0]))
 
             hooks.enter_context(block.rescaler.register_forward_pre_hook(note))
         yield seen
 
 
-def branch_inputs(model: GPT, idx: Tensor, order: Sequence[int]) -> dict[Block, Tensor]:
+def branch_inputs(model: Any, idx: Tensor, order: Sequence[int]) -> dict[Any, Tensor]:
     """(N, C) for each block in the order, pooled over the times it runs."""
     with watch(model) as seen:
         model(idx, order=order)
@@ -59,18 +116,18 @@ def branch_inputs(model: GPT, idx: Tensor, order: Sequence[int]) -> dict[Block, 
 
 
 @torch.no_grad()
-def update(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, step: int) -> None:
+def update(model: Any, idx: Tensor, order: Sequence[int], cfg: Config, step: int) -> None:
     """Refit the maps to a training batch. A forward pass never changes them, so scoring cannot."""
     rate = 1 - (1 - cfg.spectral_rate) ** cfg.spectral_interval
     for block, x in branch_inputs(model, idx[: max(1, SAMPLE_TOKENS // idx.size(1))], order).items():
-        rescaler = cast(Rescaler, block.rescaler)
+        rescaler: Rescaler = block.rescaler
         rescaler.observe(x, rate)
         if step >= cfg.spectral_start:
             rescaler.follow(rescaler.density(block, cfg.spectral_smoothing), cfg.spectral_max_slope, rate)
 
 
 @torch.no_grad()
-def sweep(model: GPT, context: Tensor, order: Sequence[int], points: Tensor) -> Tensor:
+def sweep(model: Any, context: Tensor, order: Sequence[int], points: Tensor) -> Tensor:
     """Put each of `points` (P, C) in the last token's place; count the neurons that switch between neighbours."""
     signs = []
     for chunk in points.split(16):
@@ -84,7 +141,7 @@ def sweep(model: GPT, context: Tensor, order: Sequence[int], points: Tensor) -> 
 
 
 @torch.no_grad()
-def draw_switches(model: GPT, idx: Tensor, order: Sequence[int], path: Path) -> None:
+def draw_switches(model: Any, idx: Tensor, order: Sequence[int], path: Path) -> None:
     from matplotlib.figure import Figure
 
     inputs = model.wte(idx).flatten(0, 1)
@@ -105,11 +162,11 @@ def draw_switches(model: GPT, idx: Tensor, order: Sequence[int], path: Path) -> 
     figure.suptitle(f"Neuron switches in the whole model ({len(order)} block passes)", x=0.06, ha="left")
     figure.supxlabel("the last token's embedding, in standard deviations from the mean")
     figure.supylabel("switches per standard deviation")
-    figure.savefig(path, dpi=100)
+    files.save_picture(figure, path)
 
 
 @torch.no_grad()
-def draw_maps(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, path: Path) -> None:
+def draw_maps(model: Any, idx: Tensor, order: Sequence[int], cfg: Config, path: Path) -> None:
     from matplotlib.figure import Figure
 
     inputs = branch_inputs(model, idx, order)
@@ -117,7 +174,7 @@ def draw_maps(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, path: 
     axes = figure.subplots(2, len(inputs), sharex=True, sharey="row", squeeze=False)
     edges = np.linspace(0, 1, cfg.spectral_bins + 1)
     for (block, x), (top, bottom) in zip(inputs.items(), axes.T, strict=True):
-        rescaler = cast(Rescaler, block.rescaler)
+        rescaler = block.rescaler
         if not cfg.spectral:  # show what a rescaler would make of this block
             rescaler = Rescaler(cfg.n_embd, cfg.spectral_directions, cfg.spectral_bins).to(x.device)
             rescaler.observe(x, 1)
@@ -129,25 +186,26 @@ def draw_maps(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, path: 
             top.plot((edges[1:] + edges[:-1]) / 2, density[k].cpu(), **style)
             bottom.plot(edges, edges + rescaler.shift[k].cpu().numpy() / rescaler.bins, **style)
         bottom.plot([0, 1], [0, 1], "k:", lw=1, zorder=4)
-        top.set_title(f"block {blocks(model).index(block)}", fontsize=10)
+        top.set_title(f"block {list(model.blocks).index(block)}", fontsize=10)
     axes[0, 0].set(ylabel="switches per bin", ylim=(0, None))
     axes[1, 0].set(ylabel="output (dotted: identity)", xticks=[0, 0.5, 1], xticklabels=["0", "0.5", "1"])
     learnt = "the map learnt from it" if cfg.spectral else "the map it would give (this run has no rescaler)"
     figure.suptitle(f"Switch density, and {learnt}; one line per direction")
     figure.supxlabel("input, from the data's 1st percentile (0) to its 99th (1)")
-    figure.savefig(path, dpi=100)
+    files.save_picture(figure, path)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    import checkpoint  # here, since the model that it loads needs this file
+
+    parser = cli.parser(__doc__)
     parser.add_argument("run", metavar="RUN", nargs="?", help="a run's folder, or a checkpoint (default: the newest)")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args(argv)
 
     device = hardware.pick_device(args.device)
-    run = checkpoint.load_run(args.run or checkpoint._newest(), device)
-    prepare.ensure(run.cfg.dataset)
-    tokens, T = checkpoint.open_dataset(run.cfg.dataset, run.fingerprint).tokens("train"), run.cfg.block_size
+    run = checkpoint.load_run(args.run, device)
+    tokens, T = run.dataset().tokens("train"), run.cfg.block_size
     rows = random_windows(tokens, T + 1, max(1, 4096 // T), np.random.default_rng(0))
     idx = torch.from_numpy(rows[:, :-1]).to(device)
     folder = run.path.parent

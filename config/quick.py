@@ -1,7 +1,7 @@
 # The record's recipe, sized for the text and the time: python train.py config/quick.py --dataset=book --minutes=5
 # docs/record.md says what the rule was fitted on. No GPU has run it.
-from dataset import Dataset
 from prepare import ensure
+from support.text.dataset import Dataset
 
 minutes = minutes or 10
 if dataset == "shakespeare":

@@ -2,9 +2,11 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,13 +14,14 @@ from hypothesis import settings
 
 import prepare
 import programs
-import runlog
 import train
-from configurator import parse_args
-from dataset import Dataset
 from model import GPT, GPTConfig
 from settings import Config, resolve
-from trainer import Trainer
+from support.configurator import parse_args
+from support.runs import log as runlog
+from support.runs import source
+from support.runs.journal import Journal
+from support.text.dataset import Dataset
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = (
@@ -41,6 +44,12 @@ def toy_text(lines=400, seed=0):
     return "".join(" ".join(rng.choice(part) for part in parts) + ".\n" for _ in range(lines))
 
 
+def prose(lines, seed=0):
+    """No line or passage of it occurs twice."""
+    rng, words = random.Random(seed), toy_text().replace(".", "").split()[:60]
+    return "".join(f"{' '.join(rng.choices(words, k=4))} {rng.randrange(10**9)}\n" for _ in range(lines))
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -48,6 +57,8 @@ def in_empty_folder(tmp_path, monkeypatch):
     # These would take most of a tiny run's time. One test draws the curves.
     monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)
     monkeypatch.setattr(programs, "_MANY", 150)
+    monkeypatch.setattr(programs, "KEPT_DRAWS", 48)
+    monkeypatch.setattr(source, "commit", lambda: "unknown")
     monkeypatch.setattr(os, "fsync", lambda file: None)
 
 
@@ -73,7 +84,15 @@ def config(*args):
 
 
 def tiny_trainer(*flags):
-    return Trainer(config(*TINY, *flags), Dataset("toy"))
+    return train.Training(config(*TINY, *flags), Dataset("toy"))
+
+
+def take_step(training):
+    """One turn of the loop. Returns its loss and order."""
+    journal = Mock(told_to_stop=lambda: False, scoring_is_due=lambda: False)
+    train.fit(training, training.steps + 1, journal)
+    means, _, order = journal.log.call_args.args
+    return means["loss"], order
 
 
 def random_model(**changes):
@@ -86,6 +105,10 @@ def random_model(**changes):
     for p in model.parameters():
         torch.nn.init.normal_(p, mean=float(p.ndim == 1), std=0.3)
     return model.eval()
+
+
+def tokenizer_of_size(size):
+    return Mock(vocab_size=size)
 
 
 def load(path):
@@ -105,15 +128,22 @@ def assert_same_run(a, b):
 
 
 def after_step(patch, step, action):
-    original = Trainer.step
+    original = Journal.told_to_stop
 
-    def stepping(self):
-        outcome = original(self)
-        if self.steps == step:
-            action(self)
-        return outcome
+    def asking(self):
+        if self.training.steps == step:
+            action(self.training)
+        return original(self)
 
-    patch.setattr(Trainer, "step", stepping)
+    patch.setattr(Journal, "told_to_stop", asking)
+
+
+def stop_at(patch, step, *args, number=signal.SIGINT):
+    """fit(*args), cut short by a signal."""
+    with patch.context() as inner, pytest.raises(SystemExit):
+        after_step(inner, step, lambda _: signal.raise_signal(number))
+        fit(*args)
+    return Path(args[0])
 
 
 def resume(out_dir, *flags):
@@ -126,7 +156,7 @@ def result(run):
 
 
 def copy_of_the_code(target):
-    for folder in "config", "explain", "ladder", "launch", "own_text":
+    for folder in "config", "support":
         shutil.copytree(ROOT / folder, Path(target, folder))
     for path in ROOT.glob("*.py"):
         shutil.copy(path, target)

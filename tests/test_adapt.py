@@ -5,9 +5,8 @@ import pytest
 import torch
 from conftest import ADDITIONS, random_model
 
-import adapt
-import evaluate
 from model import GPT
+from support.net import adapt, reuse, scoring
 
 ORDER = [2, 0, 2]
 
@@ -25,7 +24,7 @@ def text(n, seed=0):
 
 def distributions(model, tokens, stride=5):
     """Row i predicts token i + 1."""
-    spans = evaluate.windows(len(tokens), 12, stride)
+    spans = scoring.windows(len(tokens), 12, stride)
     return torch.cat([probs for probs, _ in adapt.predictions(model, tokens, ORDER, spans)])
 
 
@@ -47,16 +46,16 @@ def test_a_long_context_changes_nothing_but_how_far_the_pointer_sees(monkeypatch
     monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
     monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
     model, tokens = random_model(**ADDITIONS), text(60)
-    static = evaluate.token_bits(model, tokens, ORDER, 3, 40)
-    np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens, ORDER, 3, [0], 40), static, atol=1e-4)
+    static = scoring.token_bits(model, tokens, ORDER, 3, 40)
+    np.testing.assert_allclose(adapt.adaptive_bits(model, tokens, ORDER, 3, [0], 40), static, atol=1e-4)
 
 
 def test_a_stretch_is_scored_before_it_is_learnt_from(monkeypatch):
     monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
     model, tokens = random_model(), np.tile(text(12), 8)
     static, adaptive = (
-        evaluate.token_bits(model, tokens, ORDER, 12),
-        evaluate.adaptive_bits(model, tokens, ORDER, 12, [0]),
+        scoring.token_bits(model, tokens, ORDER, 12),
+        adapt.adaptive_bits(model, tokens, ORDER, 12, [0]),
     )
     np.testing.assert_allclose(adaptive[:13], static[:13], atol=1e-4)
     assert adaptive[-12:].sum() < 0.5 * static[-12:].sum()
@@ -69,8 +68,8 @@ def test_reusing_old_states_loses_nothing_until_the_weights_move(monkeypatch, ch
     monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
     monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
     model, tokens = random_model(**changes), text(50)
-    static = evaluate.token_bits(model, tokens, order, 3)
-    np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens, order, 3, [0]), static, atol=1e-4)
+    static = scoring.token_bits(model, tokens, order, 3)
+    np.testing.assert_allclose(adapt.adaptive_bits(model, tokens, order, 3, [0]), static, atol=1e-4)
 
 
 def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest(monkeypatch):
@@ -92,19 +91,19 @@ def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest(monkeypatch):
 @pytest.mark.parametrize("changes", [{}, ADDITIONS])
 def test_random_tokens_score_no_better_than_their_entropy(changes):
     model = GPT(random_model(**changes).config)  # nearly uniform, so that any leak takes it below
-    bits = evaluate.adaptive_bits(model, text(1500), ORDER, 12, [0])[1:]
+    bits = adapt.adaptive_bits(model, text(1500), ORDER, 12, [0])[1:]
     assert math.log2(37) < bits.mean() < math.log2(37) + 0.5
 
 
 def test_each_work_starts_afresh_and_the_model_is_untouched():
     model, first, second = random_model(), text(30), text(40, seed=1)
     weights = {name: value.clone() for name, value in model.state_dict().items()}
-    both = evaluate.adaptive_bits(model, np.concatenate([first, second]), ORDER, 5, [0, 30])
-    alone = evaluate.adaptive_bits(model, np.concatenate([first[-1:], second]), ORDER, 5, [0])
+    both = adapt.adaptive_bits(model, np.concatenate([first, second]), ORDER, 5, [0, 30])
+    alone = adapt.adaptive_bits(model, np.concatenate([first[-1:], second]), ORDER, 5, [0])
     assert both[0] == 0 and both[1:].all() and np.array_equal(both[30:], alone[1:])
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("changes", [{}, ADDITIONS])
 def test_the_models_as_they_stand_take_the_shortcut(changes):
-    assert adapt._shortcut_holds(random_model(block_size=32, **changes), ORDER)
+    assert reuse.holds(random_model(block_size=32, **changes), ORDER)

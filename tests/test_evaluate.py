@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 import checkpoint
 import evaluate
-import measure
 import prepare
-from cli import InputError
+import reproduce
+from support.cli import InputError
+from support.net import scoring
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def scored(capsys):
 @given(st.integers(1, 400), st.integers(1, 40), st.data())
 def test_every_token_but_the_first_is_scored_once_at_any_stride(n, block_size, data):
     stride = data.draw(st.integers(1, block_size))
-    spans = list(evaluate.windows(n, block_size, stride))
+    spans = list(scoring.windows(n, block_size, stride))
     assert [i for _, first, end in spans for i in range(first, end)] == list(range(1, n))
     for start, first, end in spans:
         assert end - 1 - start <= block_size and (start == 0 or first - start == block_size - stride + 1)
@@ -39,20 +40,20 @@ def test_every_token_but_the_first_is_scored_once_at_any_stride(n, block_size, d
 @pytest.mark.parametrize("n, stride", [(2, 12), (9, 3), (50, 1), (50, 5), (50, 12)])
 @pytest.mark.parametrize("changes", [{}, ADDITIONS])
 def test_bits_match_one_forward_pass_per_token(monkeypatch, n, stride, changes):
-    monkeypatch.setitem(evaluate.BATCH_TOKENS, "cpu", 36)
+    monkeypatch.setitem(scoring.BATCH_TOKENS, "cpu", 36)
     model, tokens, expected = random_model(**changes), torch.randint(37, (n,)), [0]
     for i in range(1, n):
         start = max(0, math.ceil((i - 12) / stride) * stride)
         logits = model(tokens[None, start:i], order=[2, 0, 2])[0][0, -1]
         expected.append(-logits.softmax(0)[tokens[i]].log2().item())
-    np.testing.assert_allclose(evaluate.token_bits(model, tokens.numpy(), [2, 0, 2], stride), expected, atol=1e-4)
+    np.testing.assert_allclose(scoring.token_bits(model, tokens.numpy(), [2, 0, 2], stride), expected, atol=1e-4)
 
 
 def test_an_ensemble_is_the_mean_probability_and_sums_to_one():
     model, total = random_model(), 0
     for last in range(37):
-        members = [evaluate.token_bits(model, np.array([5, 9, last]), order, 4) for order in ([0], [2, 1], [1, 1])]
-        mixed = 2 ** -evaluate.mix(members)[-1]
+        members = [scoring.token_bits(model, np.array([5, 9, last]), order, 4) for order in ([0], [2, 1], [1, 1])]
+        mixed = 2 ** -scoring.mix(members)[-1]
         assert mixed == pytest.approx(np.mean([2 ** -bits[-1] for bits in members]), rel=1e-5)
         total += mixed
     assert total == pytest.approx(1, rel=1e-5)
@@ -77,7 +78,8 @@ def test_the_default_is_the_runs_own_order_and_score(run, scored):
 
 
 def test_any_text_is_scored_by_a_checkpoint_alone(run, toy, scored):
-    expected = scored("run")["bpb"]
+    size = toy.meta["val_bytes"]  # of which a user's text counts only those that are scored
+    expected = pytest.approx(scored("run")["bpb"] * size / (size - toy.tokenizer.token_bytes[toy.tokens("val")[0]]))
     Path("val.txt").write_bytes(toy.tokenizer.decode(toy.tokens("val")).replace("\n", "\r\n").encode())
     Path("toy.txt").write_bytes(toy_text(seed=1).encode())
     prepare.main(["--input", "toy.txt"])
@@ -89,7 +91,7 @@ def test_any_text_is_scored_by_a_checkpoint_alone(run, toy, scored):
 def test_several_runs_make_an_ensemble_if_they_share_a_dataset(run, toy, scored):
     fit("other", "--seed=2", "--block_size=8", "--n_layer=2")
     tokens, runs = toy.tokens("val"), [checkpoint.load_run(name) for name in ("run", "other")]
-    probs = np.mean([2 ** -evaluate.token_bits(r.model, tokens, r.order, 4) for r in runs], axis=0)
+    probs = np.mean([2 ** -scoring.token_bits(r.model, tokens, r.order, 4) for r in runs], axis=0)
     both = scored("run", "other")
     assert (both["kind"], both["stride"], both["orders"]) == ("ensemble", 4, [r.order for r in runs])
     assert both["bpb"] == pytest.approx(-np.log2(probs).sum() / toy.meta["val_bytes"], rel=1e-5)
@@ -109,7 +111,7 @@ def test_adapting_helps_on_a_new_text_and_leaves_the_checkpoint_alone(toy, score
 
 
 def test_a_record_keeps_the_adaptive_score_apart_from_the_static_one(run, scored):
-    measure.main(["run", "record.json", "--adapt", "--trial"])
+    reproduce.main(["--record", "run", "record.json", "--adapt", "--trial"])
     record = json.loads(Path("record.json").read_text())
     assert record["val_bpb"] == pytest.approx(scored("run")["bpb"]) and "test_bpb" not in record["adaptive"]
     assert record["adaptive"]["val_bpb"] == pytest.approx(scored("run", "--adapt")["bpb"])
@@ -117,7 +119,7 @@ def test_a_record_keeps_the_adaptive_score_apart_from_the_static_one(run, scored
 
 def test_each_work_gets_the_bits_of_its_own_tokens():
     works = [{"title": "a", "start": 0, "bytes": 2}, {"title": "b", "start": 3, "bytes": 10}]
-    assert evaluate.per_work(np.array([0.0, 1, 2, 3, 4]), works) == {"a": 1.5, "b": 0.7}
+    assert scoring.per_work(np.array([0.0, 1, 2, 3, 4]), works) == {"a": 1.5, "b": 0.7}
 
 
 def test_impossible_requests_are_refused(run):
@@ -185,16 +187,17 @@ def test_another_context_gives_the_bits_of_a_model_built_for_it(context, stride)
             start = max(0, last - context)
             logits = wide.predict(states[:, start:i], tokens[None, start:i])
         expected.append(-logits[0, -1].softmax(0)[tokens[i]].log2().item())
-    np.testing.assert_allclose(evaluate.token_bits(model, tokens.numpy(), order, stride, context), expected, atol=1e-4)
+    np.testing.assert_allclose(scoring.token_bits(model, tokens.numpy(), order, stride, context), expected, atol=1e-4)
 
 
 def test_a_runs_context_reaches_all_of_its_scores(toy, scored):
     run = checkpoint.load_run(fit("run", "--pointer=6", "--eval_context=64"))
-    measure.main(["run", "record.json", "--adapt"])
+    reproduce.main(["--record", "run", "record.json", "--adapt"])
     record, near = json.loads(Path("record.json").read_text()), scored("run", "--context=16")
     assert (record["context"], scored("run")["context"], near["context"]) == (64, 64, 16)
     assert record["val_bpb"] == pytest.approx(scored("run")["bpb"]) != pytest.approx(near["bpb"])
-    assert record["val_bpb"] == pytest.approx(run.score(toy.tokenizer.decode(toy.tokens("val"))))
+    bits = sum(bits for _, bits in run.token_bits(toy.tokenizer.decode(toy.tokens("val"))))
+    assert record["val_bpb"] == pytest.approx(bits / toy.meta["val_bytes"])
     assert record["test_bpb"] == pytest.approx(scored("run", "--split=test")["bpb"])
     adaptive = [scored("run", "--adapt", *flags)["bpb"] for flags in ([], ["--context=16"])]
     assert record["adaptive"]["val_bpb"] == pytest.approx(adaptive[0]) != pytest.approx(adaptive[1])
@@ -206,3 +209,53 @@ def test_only_a_pointer_sees_beyond_its_block_size(run, scored):
     with pytest.raises(InputError, match="only a pointer"):
         fit("other", "--eval_context=17")
     assert scored("run", "--context=6")["stride"] == 3
+
+
+def test_a_users_text_is_divided_by_the_bytes_that_were_scored(run, scored):
+    state = load(run / "best.pt")
+    state["model"]["wte.weight"].zero_()
+    torch.save(state, "uniform.pt")
+    uniform = checkpoint.load_run("uniform.pt")
+    assert len(uniform.tokenizer.encode(" theq")) == 2
+    Path("a.txt").write_text(" theq")
+    found = scored("uniform.pt", "--input", "a.txt")
+    explained = scored("uniform.pt", "--input", "a.txt", "--explain")["own_order"]
+    every = [uniform.score(" theq"), found["bpb"], found["works"]["a.txt"], explained]
+    assert every == pytest.approx([math.log2(280)] * 4) and found["bytes"] == 1
+
+
+def test_several_orders_are_scored_as_their_ensemble(run, toy, scored):
+    model, val = checkpoint.load_run(run).model, toy.tokens("val")
+    probs = np.mean([2 ** -scoring.token_bits(model, val, order, 8) for order in ([0, 1], [2, 2])], axis=0)
+    found = scored("run", "--order", "0,1", "--order", "2,2")
+    assert (found["kind"], found["orders"]) == ("ensemble", [[0, 1], [2, 2]])
+    assert found["bpb"] == pytest.approx(-np.log2(probs).sum() / toy.meta["val_bytes"], rel=1e-5)
+
+
+def test_a_run_from_python_gives_what_the_commands_give(run, scored):
+    loaded, text = checkpoint.load_run(run), toy_text(4, seed=3)
+    Path("a.txt").write_bytes(text.encode())
+    found = scored("run", "--input", "a.txt", "--order=2,0", "--tokens")
+    assert loaded.score(text, order=[2, 0]) == pytest.approx(found["bpb"]) != pytest.approx(loaded.score(text))
+    assert loaded.token_bits(text, order="2,0") == [tuple(pair) for pair in found["by_token"]]
+    assert loaded.explain() == scored("run", "--explain")
+    assert [row["step"] for row in loaded.log] == list(range(1, 13)) and "val_bpb" in loaded.log[-1]
+    texts = [loaded.generate("the", seed=seed, max_new_tokens=20) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    assert loaded.generate("the", seed=1, order=[], max_new_tokens=99) != loaded.generate(
+        "the", seed=1, max_new_tokens=99
+    )
+    with pytest.raises(InputError, match="out of range"):
+        loaded.score(text, order=[3])
+
+
+def test_it_reads_whatever_prepare_reads(run, scored):
+    stories = [toy_text(3, seed) for seed in range(4)]
+    Path("in").mkdir()
+    Path("in/a.jsonl").write_text("".join(json.dumps({"id": "x1", "story": story}) + "\n" for story in stories))
+    Path("in/b.txt").write_bytes("".join(stories).encode())
+    found, plain = scored("run", "--input", "in"), checkpoint.load_run(run).score("".join(stories))
+    assert list(found["works"].values()) == pytest.approx([plain, plain])
+    assert scored("--input", "in/b.txt", "in", "run")["bpb"] == pytest.approx(plain)
+    assert scored("run", "--input", "in/a.jsonl", "--field", "STORY")["bpb"] == pytest.approx(plain)
+    assert scored("run", "--input", "in/a.jsonl", "--raw")["bytes"] > found["bytes"] / 2 + 80

@@ -9,8 +9,8 @@ from conftest import fit
 
 import checkpoint
 import evaluate
-from cli import InputError
-from explain import probes
+from support.cli import InputError
+from support.net import probes
 
 
 def output(capsys, *args):
@@ -37,7 +37,7 @@ def test_one_block_can_be_explained(toy, capsys):
 def test_a_token_can_be_copied_only_from_its_own_window():
     #                  the first window, then one that starts at the 9
     tokens = np.array([1, 2, 1, 2, 2, 9, 1, 9, 1])
-    assert probes._kinds(tokens, 5).tolist() == [0, 0, 1, 2, 1, 0, 0, 1, 2]
+    assert probes.novelty(tokens, 5).tolist() == [0, 0, 1, 2, 1, 0, 0, 1, 2]
 
 
 def test_only_a_copy_of_a_block_is_wholly_like_it(run, toy):
@@ -46,7 +46,7 @@ def test_only_a_copy_of_a_block_is_wholly_like_it(run, toy):
     for p in loaded.model.blocks.parameters():
         torch.nn.init.normal_(p, std=0.3)
     loaded.model.blocks[2].load_state_dict(loaded.model.blocks[0].state_dict())
-    likeness = probes._likeness(loaded, toy.tokens("val"))
+    likeness = probes.likeness(loaded, toy.tokens("val"))
     assert likeness[0][2] == pytest.approx(1, abs=1e-4) and abs(likeness[0][1]) < 0.5
 
 

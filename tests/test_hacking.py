@@ -25,22 +25,25 @@ from conftest import (
     result,
     resume,
     script,
+    take_step,
     tiny_trainer,
+    tokenizer_of_size,
 )
 
-import adapt
 import checkpoint
-import configurator
+import compare
 import evaluate
 import programs
-import runlog
+import reproduce
 import sample
 import train
-from cli import InputError
-from launch import start
 from model import GPT, Block
 from settings import Config
-from trainer import Loss
+from support import configurator
+from support.cli import InputError
+from support.net import adapt, generation, scoring
+from support.runs import log as runlog
+from support.runs import source
 
 PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
 SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
@@ -71,7 +74,7 @@ def test_the_three_examples_train_together(toy, code):
     done = script(code / "train.py", "widening.py", *TINY, "--gate", "--out_dir=run")
     assert done.returncode == 0, done.stderr
     assert all(abs(load("run/best.pt")["model"][f"blocks.{i}.gate"] - 1) > 1e-3 for i in range(3))
-    assert runlog.read_log(Path("run"))[-1]["kl"] > 0
+    assert runlog.read(Path("run"))[-1]["kl"] > 0
     with pytest.raises(InputError, match=r"keys that this code lacks \(gate\)"):
         checkpoint.load_run("run")
 
@@ -84,7 +87,8 @@ def test_the_python_example(toy, monkeypatch, capsys):
     exec(FROM_PYTHON, scope := {})
     assert re.search(r"^\d+\.\d+ The \S", capsys.readouterr().out, re.M)
     trained = scope["run"]
-    assert trained.score(toy.tokenizer.decode(toy.tokens("val"))) == result(trained.path.parent)["val_bpb"]
+    bits = sum(bits for _, bits in trained.token_bits(toy.tokenizer.decode(toy.tokens("val"))))
+    assert bits / toy.meta["val_bytes"] == pytest.approx(result(trained.path.parent)["val_bpb"])
     with pytest.raises(InputError, match="did you mean 'dropout'"):
         run(dropuot=0.1)
 
@@ -97,10 +101,10 @@ def test_an_edit_to_forward_reaches_training_scoring_and_sampling(toy, monkeypat
 
     monkeypatch.setattr(GPT, "forward", forward)
     run = checkpoint.load_run(fit("run", *flags.split()))
-    assert runlog.read_log(Path("run"))[-1]["loss"] == pytest.approx(50)
+    assert runlog.read(Path("run"))[-1]["loss"] == pytest.approx(50)
     expected = 50 / math.log(2) * (toy.meta["val_tokens"] - 1) / toy.meta["val_bytes"]
     assert result("run")["val_bpb"] == pytest.approx(expected)
-    assert evaluate.adaptive_bits(run.model, toy.tokens("val")[:9], None, 8, [0])[1] == pytest.approx(50 / math.log(2))
+    assert adapt.adaptive_bits(run.model, toy.tokens("val")[:9], None, 8, [0])[1] == pytest.approx(50 / math.log(2))
     assert run.generate(max_new_tokens=3) == "AAA"
 
 
@@ -120,21 +124,19 @@ def test_every_parameter_is_trained_and_every_buffer_reaches_the_scored_model(to
     trainer = tiny_trainer("--weight_decay=0")
     before = {name: value.clone() for name, value in trainer.ema.state_dict().items()}
     for _ in range(3):
-        trainer.step()
+        take_step(trainer)
     assert [name for name, value in trainer.ema.state_dict().items() if torch.equal(value, before[name])] == []
     muon, adamw = ({p for group in o.param_groups for p in group["params"]} for o in trainer.optimizers)
     assert {trainer.model.wpe.weight, *trainer.model.extra} <= adamw and not muon & adamw
 
 
 def test_a_logged_term_is_the_mean_over_micro_batches(toy, monkeypatch):
-    def forward(self, idx, targets, order, plain=Loss.forward):
-        if self.step >= 8:  # a column may begin late
-            self.log["twice"] = 2 * (loss := plain(self, idx, targets, order))
-            return loss
-        return plain(self, idx, targets, order)
+    def losses(*args, plain=train.losses):
+        terms = plain(*args)
+        return terms | {"twice": 2 * terms["loss"]} if args[-1] >= 8 else terms  # a column may begin late
 
-    monkeypatch.setattr(Loss, "forward", forward)
-    rows = runlog.read_log(fit("run", "--micro_batch_size=3"))
+    monkeypatch.setattr(train, "losses", losses)
+    rows = runlog.read(fit("run", "--micro_batch_size=3"))
     assert [row.get("twice", 0) / row["loss"] for row in rows] == pytest.approx([0] * 8 + [2] * 4)
 
 
@@ -147,7 +149,7 @@ def test_a_sampler_is_scored_in_its_own_order_when_the_checkpoint_is_chosen_too(
     flag = own_sampler("(cfg, rng): return [2, 1, 0]") if where == "config" else "--program=shuffle"
     found = result(fit("run", flag, "--max_iters=30", "--eval_interval=30", "--dropout=0"))
     run, val = checkpoint.load_run("run"), toy.tokens("val")
-    own = evaluate.bpb(evaluate.token_bits(run.model, val, [2, 1, 0], 16), val, toy.tokenizer)
+    own = scoring.bpb(scoring.token_bits(run.model, val, [2, 1, 0], 16), val, toy.tokenizer)
     assert found["order"] == run.order == [2, 1, 0] and found["best_bpb"] == own < found["val_bpb_by_loops"][0]
 
 
@@ -158,7 +160,7 @@ def test_eval_order_overrides_the_choice(toy):
 def test_a_sampler_in_a_config_file_gets_the_step_and_outlives_the_file(toy, monkeypatch, capsys):
     file = own_sampler("(cfg, rng, step): return loop(cfg, rng)[2:3] * (1 + step // _span)\n_span = max_iters // 500")
     whole = fit("whole", file)
-    assert [row["depth"] for row in runlog.read_log(whole)] == [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4]
+    assert [row["depth"] for row in runlog.read(whole)] == [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         after_step(patch, 7, lambda _: signal.raise_signal(signal.SIGINT))
         fit("cut", file)
@@ -181,7 +183,8 @@ def test_a_plain_field_is_a_key_that_the_model_sees():
         strength: float = 0
 
     flags = configurator.parse_args(Mine, ["--strength=-0.5"])[1]
-    assert Mine(**flags).model_config(256).strength == -0.5 and "--strength=0" in configurator.describe(Mine)
+    model = checkpoint.build_model(Mine(**flags, n_layer=1), tokenizer_of_size(256))
+    assert model.config.strength == -0.5 and "--strength=0" in configurator.describe(Mine)
 
 
 def test_weights_that_do_not_fit_the_code_are_named(run):
@@ -192,62 +195,92 @@ def test_weights_that_do_not_fit_the_code_are_named(run):
 
 
 @pytest.mark.parametrize(
-    "file, old, new, program, counts",
-    [
-        ("model.py", "h * h", "h", "stack", True),
-        ("model.py", "h * h", "(h*h)  # squared\n", "stack", False),
-        ("model.py", "A small GPT", "A tiny GPT", "stack", False),
-        ("settings.py", "self.attn_dropout < 0", "self.attn_dropout <= 0", "stack", True),
-        ("settings.py", "    # the optimizer", "    mine: int = 0", "stack", False),
-        ("muon.py", "MOMENTUM = 0.95", "MOMENTUM = 0.9", "stack", True),
-        ("programs.py", "size=depth", "size=3", "shuffle", True),
-        ("programs.py", "size=depth", "size=3", "sorted", True),
-        ("programs.py", "size=depth", "size=3", "loop", False),
-        ("programs.py", "def draw(", "@sampler\ndef new(cfg, rng): return [0]\ndef draw(", "shuffle", False),
-        ("spectral.py", "SAMPLE_TOKENS = 1024", "SAMPLE_TOKENS = 9", "stack", False),
-    ],
+    "old, new, counts",
+    [("h * h", "h", True), ("h * h", "(h*h)  # squared\n", False), ("The post's GPT", "A tiny GPT", False)],
 )
-def test_the_digest_follows_the_code_that_trains_a_run(code, monkeypatch, file, old, new, program, counts):
-    monkeypatch.setattr(runlog, "HERE", code)
-    before = runlog._code(Config(program=program), [])
-    edit(code / file, old, new)
-    changed = runlog._code(Config(program=program), []).items() - before.items()
-    assert [name for name, _ in changed] == ([file] if counts else [])
+def test_the_digest_follows_the_syntax_tree(old, new, counts):
+    code = (ROOT / "model.py").read_bytes()
+    assert old.encode() in code
+    assert (source.digest(code) != source.digest(code.replace(old.encode(), new.encode()))) == counts
 
 
-def test_the_digest_takes_in_a_config_files_sampler_and_a_module_of_ones_own(code, monkeypatch):
-    monkeypatch.setattr(runlog, "HERE", code)
-    edit(code / "model.py", "import math", "import math\nfrom hacks import layers")
-    digests = []
-    for n in 0, 1:
-        (code / "hacks").mkdir(exist_ok=True)
-        (code / "hacks/layers.py").write_text(f"n = {n}")
-        files = [Path(own_sampler(f"(cfg, rng): return [{n}]")), ROOT / "config/loop.py"]
-        digests.append(runlog._code(Config(program="mine"), files))
-    assert (
-        set(dict(digests[0].items() - digests[1].items())) == {"hacks/layers.py", "mine.py"}
-        and "loop.py" not in digests[0]
+def test_a_run_keeps_its_source_with_its_config_files_and_their_modules(toy, monkeypatch):
+    Path("hacks").mkdir()
+    Path("hacks/layers.py").write_text("n = 2")
+    Path("mine.py").write_text("import hacks.layers as _layers\nn_head = _layers.n")
+    monkeypatch.syspath_prepend(".")
+    kept = fit("run", "config/loop.py", "mine.py") / "source"
+    del sys.modules["hacks"], sys.modules["hacks.layers"]
+    files = {path.relative_to(kept).as_posix(): path.read_bytes() for path in kept.rglob("*.py")}
+    assert source.digests(files) == result("run")["code"] and files["model.py"] == (ROOT / "model.py").read_bytes()
+    assert {"train.py", "support/net/muon.py", "config/loop.py", "config/mine.py", "config/hacks/layers.py"} < set(
+        files
     )
 
 
 def test_only_the_posts_samplers_as_they_stand_are_scored_as_the_stack_alone(monkeypatch):
     for name in programs.SAMPLERS:
-        assert len(programs._to_score(Config(program=name, n_layer=3, max_depth=9))) == 1
+        assert len(programs.to_score(Config(program=name, n_layer=3, max_depth=9))) == 1
     monkeypatch.setitem(programs.SAMPLERS, "shuffle", lambda cfg, rng: [7, *programs.shuffle(cfg, rng), 0])
-    assert [(order[0], order[-1]) for order in programs._to_score(Config(program="shuffle"))] == [(0, 7)] + [(7, 0)] * 4
+    assert [(order[0], order[-1]) for order in programs.to_score(Config(program="shuffle"))] == [(0, 7)] + [(7, 0)] * 4
 
 
-def test_code_that_is_not_on_disk_as_it_runs_is_told_apart(toy, monkeypatch, capsys):
+def test_code_that_is_not_on_disk_as_it_runs_is_told_apart_or_refused(toy, monkeypatch):
     digests = []
     for order in [0], [1]:
         programs.SAMPLERS["mine"] = lambda cfg, rng, order=order: order
-        digests.append(start._code_in_use(Config(program="mine"), []))
+        digests.append(result(fit(f"run{order[0]}", "--program=mine"))["code"])
     assert set(dict(digests[0].items() - digests[1].items())) == {"sampler"}
-    monkeypatch.setitem(runlog._AT_IMPORT, ROOT / "model.py", b"an older version")
-    Path("patch.py").write_text("import model\nmodel.LOGIT_CAP = 30.0")
-    code = start._code_in_use(Config(), [Path("patch.py")])
-    assert code["model.py"] != digests[0]["model.py"] and "patch.py" in code
-    assert re.search("restart Python\n.*patches other code", capsys.readouterr().out)
+    monkeypatch.setitem(source._AT_IMPORT, ROOT / "model.py", b"older = True")
+    with pytest.raises(InputError, match="model.py has changed.*restart Python"):
+        fit("run")
+
+
+def test_loading_says_so_when_todays_code_gives_another_loss(toy, monkeypatch, capsys):
+    Path("patch.py").write_text("import model\nmodel.ROPE_BASE = 2")
+    with monkeypatch.context() as patch:
+        patch.setattr("model.ROPE_BASE", 10_000)  # so that it is put back
+        fit("run", "patch.py", "--max_iters=30")
+        assert checkpoint.load_run("run").faithful and not capsys.readouterr().err
+    assert not checkpoint.load_run("run").faithful and "another loss" in capsys.readouterr().err
+    with pytest.raises(InputError, match="would not be of the model"):
+        reproduce.main(["--record", "run", "record.json"])
+    assert result(resume("run", "--max_iters=31"))["changes"][-1]["what"] == "the model"
+
+
+def test_a_key_that_has_gone_locks_only_a_run_that_used_it(run):
+    state = load(run / "best.pt")
+    state["config"]["gate"] = False
+    torch.save(state, "off.pt")
+    torch.save(state | {"in_use": [*state["in_use"], "gate"]}, "on.pt")
+    assert checkpoint.load_run("off.pt").cfg == checkpoint.load_run(run).cfg
+    with pytest.raises(InputError, match=r"keys that this code lacks \(gate\)"):
+        checkpoint.load_run("on.pt")
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_only_resuming_runs_a_runs_code_and_it_says_so_first(toy, capsys, older):
+    fit("run", own_sampler("(cfg, rng): return [2, int(rng.integers(2))]"))
+    expected = programs.ensemble(config(*TINY, "mine.py"), 5)
+    del programs.SAMPLERS["mine"]
+    for path in Path("run").rglob("*.py"):
+        path.write_text(path.read_text("utf-8") + "\nprint('it ran')\n", "utf-8")
+    if older:
+        torch.save({key: value for key, value in load("run/best.pt").items() if key != "draws"}, "run/best.pt")
+        with pytest.raises(InputError, match="--order A --order B"):
+            evaluate.main(["run", "--programs=5"])
+    else:
+        assert checkpoint.load_run("run").ensemble(5) == expected != checkpoint.load_run("run").ensemble(5, seed=1)
+        evaluate.main(["run", "--programs=5"])
+    evaluate.main(["run", "--explain"])
+    sample.main(["run", "--max_new_tokens=2"])
+    reproduce.main(["--record", "run", "record.json", "--probe"])
+    compare.main(["run", "record.json"])
+    fit("tuned", "--init_from=run")
+    out, err = capsys.readouterr()
+    assert "it ran" not in out and ("the ensemble is left out" in err) == older == ("ensemble of 16" not in out)
+    resume("run", "--max_iters=13")
+    assert re.match(r"resuming runs run.sampler.py as Python.*\nit ran", capsys.readouterr().out)
 
 
 def test_a_sampler_that_a_config_imports_is_found_again(toy, monkeypatch):
@@ -265,29 +298,31 @@ def test_numpy_numbers_are_numbers():
     assert [configurator.convert(Config, "dropout", value, "") for value in (np.float32(0.5), np.int64(0))] == [0.5, 0]
 
 
-@pytest.mark.parametrize("hack", ["positions", "twice", "bigram", "inline", "x0"])
+@pytest.mark.parametrize("hack", ["positions", "twice", "bigram", "inline", "x0", "wpe", "cumulative"])
 def test_an_edited_model_is_the_one_that_adapts_and_samples(monkeypatch, hack):
+    far = 0.1 * (hack == "cumulative")
     trunk, block, table = GPT.trunk, Block.forward, torch.randn(37, 37)
 
-    def forward(self, idx, targets=None, order=None):
-        x = x0 = self.wte(idx)
+    def forward(self, idx, targets=None, order=None, kept=None):
+        x = x0 = self.wte(idx) + (table[: idx.size(1), :16] if hack == "wpe" else 0)
         if hack in ("inline", "x0"):
             for i in order:
                 x = self.blocks[i](x, self.rope[:, : x.size(1)], *([x0] if hack == "x0" else []))
         else:
-            x = self.trunk(self.trunk(x, order) if hack == "twice" else x, order)
-        return self.predict(x, idx) + (table[idx] if hack == "bigram" else 0), None
+            for _ in range(2 if hack == "twice" else 1):
+                x = kept.extend(self.trunk, x, order) if kept else self.trunk(x, order)
+        return self.predict(x, idx, kept.new if kept else 0) + (table[idx] if hack == "bigram" else 0), None
 
     monkeypatch.setattr(GPT, "forward", forward)
-    monkeypatch.setattr(Block, "forward", lambda self, x, rope, x0=0: block(self, x + x0, rope))
+    monkeypatch.setattr(Block, "forward", lambda self, x, rope, x0=0: block(self, x + x0 + far * x.cumsum(1), rope))
     if hack == "positions":
         monkeypatch.setattr(GPT, "trunk", lambda self, x, order: trunk(self, x + table[: x.size(1), :16], order))
     monkeypatch.setattr(adapt, "CACHE_WEIGHT", 0.0)
     monkeypatch.setattr(adapt, "LEARNING_RATE", 0.0)
-    model, tokens = random_model(window=2, block_size=24), torch.randint(37, (60,))
-    static = evaluate.token_bits(model, tokens.numpy(), [1, 0], 3)
-    np.testing.assert_allclose(evaluate.adaptive_bits(model, tokens.numpy(), [1, 0], 3, [0]), static, atol=1e-4)
-    next_logits = sample._predictor(model, [1, 0])
+    model, tokens = random_model(window=2, block_size=24, pointer=4 * (hack == "wpe")), torch.randint(37, (60,))
+    static = scoring.token_bits(model, tokens.numpy(), [1, 0], 3)
+    np.testing.assert_allclose(adapt.adaptive_bits(model, tokens.numpy(), [1, 0], 3, [0]), static, atol=1e-4)
+    next_logits = generation.predictor(model, [1, 0])
     for n in range(20, 30):
         plain = model(tokens[None, :n][:, -24:], order=[1, 0])[0][0, -1].double()
         torch.testing.assert_close(next_logits(tokens[:n].tolist()), plain, atol=1e-4, rtol=0)

@@ -10,35 +10,35 @@ from unittest.mock import Mock
 import pytest
 from conftest import ADDED, TINY, after_step, assert_same_run, config, fit, resume
 
-import dataset
-import evaluate
-import hardware
-import runlog
+import compare
+import reproduce
 import train
-from cli import HERE, InputError
-from dataset import Dataset
-from launch import minutes
-from settings import experiment
-from trainer import Trainer
+from support import hardware
+from support.cli import HERE, InputError
+from support.net import scoring
+from support.runs import log as runlog
+from support.runs import minutes, records, start
+from support.runs.journal import Stats
+from support.text import dataset
+from support.text.dataset import Dataset
 
 UNTIMED = [flag for flag in TINY if not re.match("--(max_iters|warmup_iters|eval_interval)", flag)]
 
 
 @pytest.fixture
 def clock(toy, monkeypatch):
-    now, step, token_bits = [0.0], Trainer.step, evaluate.token_bits
+    now, step, token_bits = [0.0], train.losses, scoring.token_bits
 
-    def stepping(self):
-        loss, order = step(self)
+    def stepping(model, idx, targets, order, *more):
         now[0] += 1 + 0.5 * len(order)
-        return loss, order
+        return step(model, idx, targets, order, *more)
 
-    def scoring(model, tokens, order, stride, context=0):
+    def scored(model, tokens, order, stride, context=0):
         now[0] += 1e-4 * len(tokens) * (1 + len(order)) * 16 / stride
         return token_bits(model, tokens, order, stride, context)
 
-    monkeypatch.setattr(Trainer, "step", stepping)
-    monkeypatch.setattr(evaluate, "token_bits", scoring)
+    monkeypatch.setattr(train, "losses", stepping)
+    monkeypatch.setattr(scoring, "token_bits", scored)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     return now
 
@@ -55,7 +55,8 @@ def test_a_run_fills_its_minutes_and_the_flags_that_it_prints_repeat_it(clock, c
     flags = re.search("exactly, add (.*)", capsys.readouterr().out)[1].split()
     again = timed("again", f"--program={program}", "--minutes=3", *flags)
     assert_same_run(Path("timed"), Path("again"))
-    assert "max_iters" in experiment(again) and "max_iters" not in experiment(first)
+    keys = [records.keys(records.of_run(Path(name)))["max_iters"] for name in ("timed", "again")]
+    assert keys == ["by the clock", first["max_iters"]] and again["max_iters"] == first["max_iters"]
 
 
 def test_a_timed_run_resumes_exactly(clock, monkeypatch):
@@ -75,14 +76,15 @@ def test_max_epochs_ends_it_sooner_and_too_little_time_is_refused(clock):
 
 def test_a_users_short_text_is_scored_early(toy):
     timed("run", "--train_tokens=256", "--max_iters=16")  # an epoch is 4 steps, and the interval 300
-    assert [row["step"] for row in runlog.read_log(Path("run")) if "val_bpb" in row] == [4, 5, 7, 9, 12, 15, 16]
+    assert [row["step"] for row in runlog.read(Path("run")) if "val_bpb" in row] == [4, 5, 7, 9, 12, 15, 16]
 
 
 @pytest.mark.parametrize("flags, expected", [("--minutes=3", False), ("--minutes=4", True), ("--max_epochs=1", False)])
 def test_it_compiles_only_where_that_can_pay(clock, monkeypatch, flags, expected):
-    monkeypatch.setattr(hardware, "can_compile", lambda device, say: False)
+    monkeypatch.setattr(hardware, "compile_parts", lambda model, device: False)
     cfg = config(*UNTIMED, "--compile=True", "--minutes=4", "--train_tokens=256", flags)
-    assert minutes._timed_keys(cfg, Dataset("toy"), 0, {}, train._scorings, (100, 100))["compile"] == expected
+    planned = minutes.plan(cfg, {}, Stats(), False, lambda cfg: train.Training(cfg, Dataset("toy")), train.fit)
+    assert planned.compile == expected
 
 
 @pytest.mark.parametrize("scale", ["cpu", "full"])
@@ -98,6 +100,24 @@ def test_the_quick_recipe_is_sound_at_any_size(toy, monkeypatch, tokens, scale):
 
 @pytest.mark.parametrize("keys, bigrams, context", [("", 0, 0), (ADDED, 50, 16_384)])
 def test_the_quick_recipe_fine_tunes_the_model_that_it_is_given(toy, keys, bigrams, context):
-    start = fit("start", *keys.split())
-    cfg, _ = train.configure([HERE / "config/quick.py"], {"dataset": "toy", "device": "cpu", "init_from": str(start)})
+    parent = fit("start", *keys.split())
+    cfg, _ = start.configure([HERE / "config/quick.py"], {"dataset": "toy", "device": "cpu", "init_from": str(parent)})
     assert (cfg.n_embd, cfg.bigrams, cfg.eval_context, cfg.minutes) == (16, bigrams, context, 10)
+
+
+@pytest.mark.parametrize("flag", ["--warmup_iters=3", "--warmup_iters=500", "--eval_interval=7"])
+def test_only_what_the_clock_chose_is_ignored(clock, capsys, flag):
+    steps = timed("a", "--minutes=1")["max_iters"]
+    timed("given", "--minutes=1", "--seed=2", flag)
+    a, given = (records.of_run(Path(name)) for name in ("a", "given"))
+    slower = a | {"config": a["config"] | {"seed": 2, "max_iters": 9, "warmup_iters": 1, "eval_interval": 2}}
+    assert records.alike(a, slower) and not records.alike(a, given)
+    for flags, same in ([], slower), ([flag], given):
+        (job,) = reproduce.plan(["baseline"], "2", [], [*UNTIMED, "--minutes=1", *flags], Path("out"))
+        assert [not job.changed_settings(run) for run in (slower, given)] == [same is slower, same is given]
+    capsys.readouterr()
+    compare.main(["a", "given"])
+    shown = capsys.readouterr().out
+    assert re.search(rf"{flag[2:].partition('=')[0]} +by the clock +\d", shown) and re.search(
+        rf"\na .* {steps}\n", shown
+    )

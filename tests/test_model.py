@@ -3,10 +3,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from conftest import ADDITIONS, config, random_model
+from conftest import ADDITIONS, config, random_model, tokenizer_of_size
 
 import checkpoint
-from model import attend, dropout
+from support.net.kernels import attend, dropout
 
 
 def plain_logits(model, tokens, order):
@@ -88,6 +88,16 @@ def test_causal_under_random_programs(attn_dropout, changes):
         assert not torch.allclose(outputs[0][:, position], outputs[1][:, position])
 
 
+def test_the_trunk_run_in_two_parts_is_the_trunk_run_whole_in_training_too():
+    model, x = random_model(dropout=0.3, attn_dropout=0.3).train(), torch.randn(2, 12, 16)
+    torch.manual_seed(1)
+    whole = model.trunk(x, [2, 0, 1, 1])
+    torch.manual_seed(1)
+    assert torch.equal(model.trunk(model.trunk(x, [2, 0]), [1, 1]), whole)
+    idx = torch.randint(37, (2, 12))
+    assert not torch.equal(model(idx, order=[])[0], model(idx, order=[])[0])  # the embeddings are still dropped
+
+
 def test_tokens_share_rows_by_their_spelling():
     embedding = random_model(vocab_size=5, spelling=True).wte
     embedding.spell([b"ROMEO", b" Romeo", b" sing", b" bring", b"\xc3"])
@@ -122,7 +132,7 @@ def test_a_repeated_block_gets_the_sum_of_its_untied_copies_gradients():
     + [("shuffle_5m", 5_279_456), ("loop_2layer", 3_114_560), ("shared_ffn", 5_279_456)],
 )
 def test_parameter_counts_are_the_posts(row, count):
-    model = checkpoint.build_model(config(f"config/{row}.py", "--scale=full"), 2048)
+    model = checkpoint.build_model(config(f"config/{row}.py", "--scale=full"), tokenizer_of_size(2048))
     assert sum(p.numel() for p in model.parameters()) == count
 
 

@@ -16,10 +16,9 @@ import torch
 import torch.nn.functional as F
 from conftest import ADDITIONS, ROOT, TINY, copy_of_the_code, random_model
 
-import cli
-import hardware
 import train
-from cli import InputError
+from support import cli, files, hardware
+from support.cli import InputError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs bash, signals or links")
 
@@ -119,6 +118,14 @@ def test_a_broken_environment_is_never_kept(machine):
 
 
 @posix
+def test_an_environment_that_the_user_made_is_never_deleted(machine):
+    machine.add("python3", "3.11.7")
+    machine.venv.mkdir()
+    (machine.venv / "mine").write_text("")
+    assert "move or delete" in machine.run().stderr and (machine.venv / "mine").exists()
+
+
+@posix
 def test_without_ensurepip_the_system_keeps_its_torch(machine):
     machine.add("python3", "3.12.1", lacks="ensurepip,pip")
     assert "python3-venv" in machine.run().stderr and not machine.venv.exists()
@@ -169,6 +176,7 @@ def gpus(monkeypatch):
 
         monkeypatch.setattr(torch, "ones", fake_ones)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0 if mps else len(errors))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: not mps and not all(errors))
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         hardware._warn_once.cache_clear()
@@ -199,7 +207,7 @@ def test_only_the_gpu_in_use_is_touched(gpus, monkeypatch):
     touched = gpus(RuntimeError(NO_KERNELS), None, None)
     assert hardware.pick_device("cpu").type == "cpu" and not touched
     assert str(hardware.pick_device()) == "cuda:1" and touched == ["cuda:0", "cuda:1"]
-    assert hardware._usable_gpus() == ["cuda:1", "cuda:2"]
+    assert hardware.usable_gpus() == ["cuda:1", "cuda:2"]
     touched.clear()
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_RANK", "2")
@@ -208,6 +216,14 @@ def test_only_the_gpu_in_use_is_touched(gpus, monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", rank)
         with pytest.raises(InputError, match=f"cuda:{rank}"):
             hardware.pick_device()
+
+
+def test_cards_that_are_counted_but_cannot_be_used_are_neither_taken_nor_offered(gpus, monkeypatch):
+    gpus(RuntimeError(NO_KERNELS), RuntimeError(NO_KERNELS))
+    with pytest.raises(InputError, match="one of: cpu$"):
+        hardware.pick_device("cuda:2")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert hardware.pick_device().type == "cpu"
 
 
 def test_a_torch_without_cuda_is_pointed_out(gpus, monkeypatch, capsys):
@@ -241,7 +257,7 @@ def test_the_budget_counts_free_memory_and_our_own_cache(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_the_machines(monkeypatch):
     kilobytes = int(Path("/proc/meminfo").read_text().split()[1])
-    assert hardware._memory(torch.device("mps")) == pytest.approx(1024 * kilobytes, rel=0.01)
+    assert hardware.memory(torch.device("mps")) == pytest.approx(1024 * kilobytes, rel=0.01)
 
     def fill(status):  # as Windows lays it out: two 4-byte fields, of which the first is the size, and then the total
         assert ctypes.c_uint32.from_buffer(status).value == ctypes.sizeof(status) == 64
@@ -250,7 +266,7 @@ def test_memory_is_the_machines(monkeypatch):
     windll = SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=fill))
     monkeypatch.setattr(ctypes, "windll", windll, raising=False)
     monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform="win32"))
-    assert hardware._memory(torch.device("cpu")) == 2**35
+    assert hardware.memory(torch.device("cpu")) == 2**35
 
 
 def throw(error):
@@ -340,13 +356,13 @@ def test_a_write_waits_for_a_file_that_is_held(monkeypatch, held_for):
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", held)
-    monkeypatch.setattr(cli, "time", SimpleNamespace(sleep=waited.append))
+    monkeypatch.setattr(files, "time", SimpleNamespace(sleep=waited.append))
     if held_for < 1:
-        cli.write_atomically(path, b"new")
+        files.write_atomically(path, b"new")
         assert path.read_bytes() == b"new"
     else:
         with pytest.raises(OSError, match="best.pt.*Access is denied: close any program"):
-            cli.write_atomically(path, b"new")
+            files.write_atomically(path, b"new")
         assert path.read_bytes() == b"old" and sum(waited) < 10
     assert os.listdir() == ["best.pt"]
 
@@ -378,15 +394,16 @@ def test_sigterm_lets_any_script_clean_up():
 BESIDE_THE_USERS_MODULES = """
 import importlib, pathlib, sys
 import model  # the user's, before ours
-path = list(sys.path)
+before = list(sys.path), list(sys.meta_path)
 import layershuffle
+assert (sys.path, sys.meta_path) == before
 names = {file.stem for file in pathlib.Path(layershuffle.__file__).parent.glob("[a-z]*.py")}
 ours = {name: importlib.import_module(f"layershuffle.{name}") for name in names}
-assert sys.path == path and names & sys.modules.keys() == {"model"}
-import dataset  # the user's, after ours
-assert model.MINE and dataset.MINE and ours["model"].GPT and ours["dataset"].Dataset
-layershuffle.configurator.apply_file(layershuffle.settings.Config, pathlib.Path("mine.py"), {})
+ours["settings"].resolve([pathlib.Path("mine.py")], {})
 assert {"flat", "dotted"} <= layershuffle.programs.SAMPLERS.keys()
+assert len(names) == 12 and {*names, "support"} & sys.modules.keys() == {"model"}
+import programs  # the user's, after ours
+assert sys.modules["model"].MINE and programs.MINE and ours["model"].GPT
 """
 TWO_SAMPLERS = """
 from programs import sampler as _flat
@@ -401,8 +418,11 @@ def dotted(cfg, rng): return [1]
 @pytest.fixture
 def installed():
     """Run Python in a user's folder, with the scripts where pip would put them."""
-    copy_of_the_code("site/layershuffle")
-    for name in "model.py", "dataset.py":
+    code = copy_of_the_code("code")
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, code)
+    subprocess.run([sys.executable, "setup.py", "-q", "build_py", "-d", "../site"], cwd=code, check=True)
+    for name in "model.py", "programs.py":
         Path(name).write_text("MINE = True")
     Path("mine.py").write_text(TWO_SAMPLERS)
 
@@ -415,13 +435,14 @@ def installed():
     return python
 
 
+@pytest.mark.slow
 def test_the_package_and_the_users_modules_leave_each_other_alone(installed):
     installed("-c", BESIDE_THE_USERS_MODULES)
 
 
 @pytest.mark.slow
 def test_a_config_reaches_the_one_registry_in_the_command_and_in_a_child(installed, toy):
-    child = installed("-c", "import layershuffle; print(layershuffle.cli._launcher('train')[1])").strip()
-    for start in ["-c", "from layershuffle.cli import main; main()", "train"], [child]:
+    child = "site/layershuffle/train.py"
+    for start in ["-c", "from layershuffle.support.cli import main; main()", "train"], [child]:
         for name in "flat", "dotted":
             assert f"program {name}" in installed(*start, "mine.py", *TINY, f"--program={name}")

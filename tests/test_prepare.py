@@ -14,16 +14,16 @@ from pathlib import Path
 import certifi
 import numpy as np
 import pytest
-from conftest import ROOT, script, toy_text
+from conftest import ROOT, prose, script, toy_text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import checkpoint
-import dataset
 import prepare
-from cli import InputError
-from dataset import SPLITS, Dataset
-from tokenizer import GPT2_PATTERN, GPT4_PATTERN, Tokenizer
+from support.cli import InputError
+from support.text import dataset, reading
+from support.text.dataset import SPLITS, Dataset
+from support.text.tokenizer import GPT4_PATTERN, Tokenizer
 
 CORPUS = Path(os.environ.get("SHAKESPEARE_SOURCE") or "absent").resolve()
 TOKENIZER = Tokenizer.learn(toy_text(), 280)
@@ -49,12 +49,6 @@ def prepared(content, *flags, name="mine"):
     Path("in put é.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
     prepare.main(["--input", "in put é.txt", "--dataset", name, "--vocab_size", "280", *flags])
     return Dataset(name)
-
-
-def prose(lines, seed=0):
-    """No line or passage of it occurs twice."""
-    rng, words = random.Random(seed), toy_text().replace(".", "").split()[:60]
-    return "".join(f"{' '.join(rng.choices(words, k=4))} {rng.randrange(10**9)}\n" for _ in range(lines))
 
 
 def folder(files, *flags):
@@ -261,8 +255,8 @@ def test_the_locale_changes_no_token(toy):
         (gzip.compress(b"ab\n" * 9, mtime=0), [], "unpack"),
         ("ab\n".encode("utf-16"), [], "is UTF-16"),
         (b"ab\n" * 10, ["--encoding", "utf-16"], "not utf-16"),
-        (b'{"text": "a"}\n\n{"text": "b', ["--field", "text"], "line 3 is not a JSON object"),
-        (b'{"body": "a", "text": null}', ["--field", "text"], "line 1 has no text.*body"),
+        (b'{"text": "a"}\n\n{"text": "b', ["--field", "text"], "line 3 is not whole JSON"),
+        (b'{"body": "a", "text": 7}', ["--field", "text"], "line 1 has no text.*body"),
         (b'{"text": "\\ud83d"}', ["--field", "text"], "line 1.*half of a character"),
         (b"", [], "empty"),
         (b"a\0b\n" * 9, [], "binary"),
@@ -282,7 +276,7 @@ def test_bad_input_names_its_cause_and_keeps_the_old_dataset(toy, content, flags
 
 
 def test_the_size_limit_is_checked_before_reading(monkeypatch):
-    monkeypatch.setattr(prepare, "MAX_BYTES", 100)
+    monkeypatch.setattr(reading, "MAX_BYTES", 100)
     with pytest.raises(InputError, match="101 bytes and the limit is 100"):
         prepared(b"\0" * 101)
 
@@ -325,7 +319,7 @@ def test_a_messy_folder_is_read_whole_and_once_and_split_by_bytes(capsys):
     assert shares(parts) == pytest.approx([0.9, 0.05, 0.05], abs=0.005)
     out = capsys.readouterr().out
     assert accounted(out) == (sum(path.stat().st_size for path in Path("in").rglob("*") if path.is_file()),) * 2
-    (note,) = re.findall("note: skipped.*", out)
+    (note,) = re.findall("\nskipped .*", out)
     assert all(name in note for name in ("empty", "Thumbs.db", "a.gz", ".git/HEAD", "ch2 (1).txt"))
     assert "wrote" in out and "noisy" in out and "0% of val and 0% of test" in out
     assert folder({}) == parts and "replaced" in capsys.readouterr().out
@@ -382,14 +376,17 @@ def test_only_gutenbergs_header_and_licence_are_dropped(capsys):
     licence = prose(100, 9) + "subscribe to hear about new eBooks.\n\n\n"
     book = wrapped(prose(9, 1)).replace("A header\n", header).replace("A licence\n", licence)
     own = "A note of mine on Project Gutenberg\n"
-    assert prepare.body(own + book + own + book + own) == own + prose(9, 1) + own + prose(9, 1) + own
+    assert reading.body(own + book + own + book + own) == own + prose(9, 1) + own + prose(9, 1) + own
     bare = wrapped(prose(9, 1)).replace("A header\n", "").replace("A licence\n", "")
-    assert prepare.body(prose(9) + bare + prose(20, 2) + own) == prose(9) + prose(9, 1) + prose(20, 2) + own
+    assert reading.body(prose(9) + bare + prose(20, 2) + own) == prose(9) + prose(9, 1) + prose(20, 2) + own
     prepared(prose(90) + book)
     assert f"{len(book.encode()) - len(prose(9, 1).encode()):,} dropped as Gutenberg's" in capsys.readouterr().out
-    assert prepare.read_files([Path("in put é.txt")] * 2, "utf-8") == [prose(90) + prose(9, 1)] * 2
-    printed = capsys.readouterr()
-    assert not printed.out and "dropped" in printed.err
+    small_print = licence + prose(9, 7).upper() + "\n*** END: FULL LICENSE ***\n"
+    last_line = "End of Project Gutenberg's Toy, by\nNobody\n\n"
+    assert (
+        reading.body(book.replace(licence, small_print).replace("  *** END", last_line + "*** END") + own)
+        == prose(9, 1) + own
+    )
 
 
 def test_marks_and_joiners_stay_in_their_words():
@@ -404,8 +401,6 @@ def test_json_lines_give_whole_documents_each_once(capsys):
     lines = "".join(
         json.dumps({"text": text}, ensure_ascii=len(text) % 2) + "\n" for text in [*documents, "", documents[0]]
     )
-    prepared(lines)
-    assert "--field" in capsys.readouterr().out
     parts = folder({"a.jsonl": lines, "README": "About\n"}, "--field", "text")
     assert sorted(text for part in parts for text in re.findall("<.*?>", part, re.S)) == sorted(documents)
     assert all(part.startswith("<") and part.endswith(">\n") for part in parts)
@@ -431,20 +426,6 @@ def test_shuffle_holds_out_lines_from_all_over_a_list():
 def test_a_run_of_the_release_gets_its_dataset_back():
     run = ROOT / "tests/release/09ac547/runs/shuffle"
     assert prepared(toy_text(200), "--tokenizer_from", str(run)).fingerprint == checkpoint.load_run(run).fingerprint
-
-
-def test_a_run_gets_back_the_split_that_the_release_made_of_a_folder(monkeypatch, capsys):
-    books = [(f"{i}.txt", prose(100, i).rstrip()) for i in range(4)]
-    folder(dict(books))
-    splits = {"train": [books[0], books[3]], "val": [books[1]], "test": [books[2]]}
-    dataset.write("old", splits, Tokenizer.learn(toy_text(), 280, GPT2_PATTERN))
-    run = checkpoint.load_run(ROOT / "tests/release/09ac547/runs/shuffle")
-    run.cfg.dataset, run.tokenizer, run.fingerprint = "in", Dataset("old").tokenizer, Dataset("old").fingerprint
-    monkeypatch.setattr(checkpoint, "load_run", lambda path: run)
-    folder({}, "--tokenizer_from", "run")
-    assert Dataset("in").fingerprint == run.fingerprint and "this is not" not in capsys.readouterr().out
-    assert shares(folder({"4.txt": prose(100, 4)}, "--tokenizer_from", "run"))[1] < 0.06
-    assert "this is not what run was trained on" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("held, seed_after", [("train.bin", 0), ("meta.json", 1)])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import programs
-from cli import InputError
 from settings import Config
+from support.cli import InputError
 
 STACK = list(range(8))
 

@@ -8,9 +8,11 @@ import pytest
 import torch
 from conftest import ROOT, config, load
 
-import measure
-import records
+import checkpoint
+import compare
+import reproduce
 import train
+from support.runs import records, report
 
 RELEASE = ROOT / "tests/release"
 CONFIGS = (
@@ -34,10 +36,12 @@ def test_keys_and_config_files_are_still_read():
 
 
 def test_a_run_gives_the_scores_in_its_record(name):
-    measure.main([f"runs/{name}", "again.json", "--ensemble", "--adapt", "--probe"])
+    ensemble = [] if name == "sampler" else ["--ensemble"]  # that would take running its code
+    reproduce.main(["--record", f"runs/{name}", "again.json", *ensemble, "--adapt", "--probe"])
     old, new = records.read(Path(f"records/cpu/{name}-seed1.json")), records.read(Path("again.json"))
     assert new["test_bpb"] == pytest.approx(old["test_bpb"], abs=1e-5) and new["curve"] == old["curve"]
-    for kind, key in ("ensemble", "val_bpb"), ("adaptive", "val_bpb"), ("probe", "permuted"):
+    assert checkpoint.load_run(f"runs/{name}").generate(seed=0, max_new_tokens=9)
+    for kind, key in [("ensemble", "val_bpb")] * len(ensemble) + [("adaptive", "val_bpb"), ("probe", "permuted")]:
         assert new[kind][key] == pytest.approx(old[kind][key], abs=1e-4)
 
 
@@ -51,5 +55,14 @@ def test_training_ends_where_the_release_ended(name, start):
     assert new.keys() >= old.keys() and new["order"] == old["order"]
     for key in "val_bpb", "train_bpb", "best_bpb", "val_bpb_by_loops", "block_passes":
         assert new[key] == pytest.approx(old[key], abs=1e-4)
+    drawn = records.read(Path(f"records/cpu/{name}-seed1.json"))["ensemble"]["orders"]
+    assert checkpoint.load_run(f"runs/{name}-stopped").ensemble(16) == drawn
     states = (load(f"runs/{folder}/ckpt.pt")["training"] for folder in (name, f"{name}-stopped"))
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+
+
+def test_records_and_runs_are_still_tabled_and_compared(name, capsys):
+    record = f"records/cpu/{name}-seed1.json"
+    compare.main([record, f"runs/{name}", f"runs/{name}-stopped"])
+    assert "+0.0000" in capsys.readouterr().out
+    assert f"{records.read(Path(record))['test_bpb']:.4f}" in report.blocks(Path())["table cpu"]

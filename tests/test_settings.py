@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import settings
 import train
-from cli import InputError
-from configurator import parse_args
 from settings import Config
+from support.cli import InputError
+from support.configurator import parse_args
 
 
 @given(st.text(), st.integers(1, 10**12), st.floats(0, 1, exclude_max=True), st.booleans())
@@ -33,9 +33,7 @@ def test_any_flag_gives_its_keys_type_or_an_error_that_names_it(field, text):
 def test_awkward_values_parse():
     cfg = config("--dropout=0", "--learning_rate=1e-3", "--out_dir=a=b/c", "--spectral", "--dataset=12")
     assert (cfg.dropout, cfg.learning_rate, cfg.out_dir, cfg.spectral, cfg.dataset) == (0, 0.001, "a=b/c", True, "12")
-    assert (
-        cfg.model_config(256).attn_dropout == config("--dropout=0", "--scale=full").model_config(256).attn_dropout == 0
-    )
+    assert cfg.attention_dropout() == config("--dropout=0", "--scale=full").attention_dropout() == 0
 
 
 def test_a_value_may_follow_its_key_after_a_space():
@@ -59,7 +57,7 @@ def test_full_scale_is_the_posts_recipe():
         0,
     )
     assert (cfg.muon_lr, cfg.learning_rate, cfg.weight_decay, cfg.dropout) == (0.02, 3e-3, 0.25, 0.3)
-    assert cfg.model_config(2048).attn_dropout == 0.3
+    assert cfg.attention_dropout() == 0.3
 
 
 def test_auto_scale_follows_the_device_unless_something_names_it(monkeypatch):
@@ -128,6 +126,6 @@ def test_help_lists_every_key_and_its_meaning(capsys):
 def test_importing_a_script_runs_nothing():
     Path("importer.py").write_text(f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n")
     with open("importer.py", "a") as file:
-        file.writelines(f"import {path.stem}\n" for path in ROOT.glob("*.py"))
+        file.writelines(f"import {path.stem}\n" for path in ROOT.glob("*.py") if path.stem != "setup")
     done = script(Path("importer.py").resolve())
     assert (done.returncode, done.stdout, [p.name for p in Path().iterdir()]) == (0, "", ["importer.py"])

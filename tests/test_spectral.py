@@ -2,13 +2,13 @@ import copy
 
 import pytest
 import torch
-from conftest import fit, random_model, tiny_trainer
+from conftest import fit, random_model, take_step, tiny_trainer
 
 import checkpoint
-import evaluate
 import spectral
 from settings import Config
 from spectral import Rescaler
+from support.net import scoring
 
 
 @pytest.fixture
@@ -109,8 +109,7 @@ def test_gradients(block):
 @pytest.mark.parametrize("case", ["constant", "zero", "no crossings", "narrow"])
 def test_degenerate_input_gives_no_nan(case):
     cfg = Config(n_embd=4 if case == "narrow" else 16, spectral_start=0)
-    model = random_model(n_embd=cfg.n_embd)
-    spectral.attach(model, cfg)
+    model = random_model(n_embd=cfg.n_embd, spectral=True)
     idx = torch.randint(1 if case == "constant" else 37, (4, 12))
     if case == "zero":
         model.wte.weight.data.zero_()
@@ -127,19 +126,19 @@ def test_only_training_moves_the_maps_and_only_of_blocks_that_ran(toy):
     trainer = tiny_trainer("--spectral", "--program=shuffle", "--max_depth=2", "--spectral_interval=1")
     for step in range(8):
         before = [block.rescaler.shift.clone() for block in trainer.model.blocks]
-        order = trainer.step()[1]
+        order = take_step(trainer)[1]
         for i, block in enumerate(trainer.model.blocks):
             assert torch.equal(block.rescaler.shift, before[i]) == (step < 2 or i not in order)
     for model in trainer.model, trainer.ema:
         before = copy.deepcopy(model.state_dict())
-        evaluate.token_bits(model, toy.tokens("val"), None, 8)
+        scoring.token_bits(model, toy.tokens("val"), None, 8)
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_the_averaged_weights_get_the_averaged_map(toy):
     trainer, average = tiny_trainer("--spectral"), 0
     for t in range(8):
-        trainer.step()
+        take_step(trainer)
         average += (trainer.model.blocks[1].rescaler.shift - average) * (1 - (1 + t) / (10 + t))
     assert average.abs().max() > 0.1
     torch.testing.assert_close(trainer.ema.blocks[1].rescaler.shift, average)

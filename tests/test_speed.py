@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ADDED, ROOT, TINY, fit, load, script, tiny_trainer
+from conftest import ADDED, ROOT, TINY, fit, load, script, take_step, tiny_trainer
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
-import bench
 import checkpoint
-import runlog
-from model import attend
-from trainer import window_bytes
+from support import costs
+from support.costs import window_bytes
+from support.net.kernels import attend
+from support.runs import log as runlog
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 
@@ -35,7 +35,7 @@ def test_fifty_programs_share_three_graphs_and_match_the_plain_path(toy, flags):
     counters.clear()
     for _ in range(50):
         plain.model.load_state_dict(fast.model.state_dict())
-        torch.testing.assert_close(fast.step(), plain.step())  # dropout is on: the masks match too
+        torch.testing.assert_close(take_step(fast), take_step(plain))  # dropout is on: the masks match too
         assert (gradients(fast) - gradients(plain)).norm() < 1e-3 * gradients(plain).norm()
     assert fast.compiled and counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
 
@@ -54,7 +54,7 @@ def test_half_precision_matches_within_rounding(toy, dtype):
     assert half.scaler.is_enabled() == (dtype == "float16")
     for _ in range(12):
         half.model.load_state_dict(plain.model.state_dict())
-        torch.testing.assert_close(half.step(), plain.step(), atol=0.01, rtol=0)
+        torch.testing.assert_close(take_step(half), take_step(plain), atol=0.01, rtol=0)
         assert 0 < (gradients(half) - gradients(plain)).norm() < 0.05 * gradients(plain).norm()
 
 
@@ -90,18 +90,18 @@ def test_the_memory_estimate_covers_what_backward_keeps(toy, flags):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        trainer.step()
+        take_step(trainer)
     actual = sum(storage.nbytes() for storage in kept.values()) / trainer.cfg.batch_size
     assert 0.9 * actual < window_bytes(trainer.cfg, 280, trainer.device, trainer.dtype) < 1.5 * actual
 
 
 def test_the_flop_count_is_torchs_own(toy):
     trainer = tiny_trainer("--attn_dropout=0.1")  # attention as plain matmuls, both halves of it
-    cfg, batch = trainer.cfg, trainer.batch()
+    cfg, batch = trainer.cfg, trainer.batch(trainer.steps)
     with FlopCounterMode(display=False) as counter:
         trainer.model(batch[:, :-1], batch[:, 1:])[1].backward()
     masked_half = 6 * cfg.batch_size * cfg.block_size**2 * cfg.n_embd * 3
-    assert bench.step_flops(cfg, 3, 280) + masked_half == counter.get_total_flops()
+    assert costs.step_flops(cfg, 3, 280) + masked_half == counter.get_total_flops()
 
 
 @pytest.mark.slow
@@ -111,20 +111,21 @@ def test_two_ranks_match_one_process_and_resume(toy):
         f"""
 import os, pathlib, signal, sys, torch
 sys.path.insert(0, {str(ROOT)!r})
-import checkpoint, train, trainer
+import train
+from support import files
+from support.runs import folder, journal, log
 
-rank, step = os.environ["RANK"], trainer.Trainer.step
+rank, ask = os.environ["RANK"], journal.Journal.told_to_stop
 
-def stepping(self):
-    outcome = step(self)
-    torch.save(self.model.state_dict(), f"rank{{rank}}.pt")
-    if self.steps == 7 and rank == "1":
+def asking(self):
+    torch.save(self.training.model.state_dict(), f"rank{{rank}}.pt")
+    if self.training.steps == 7 and rank == "1":
         signal.raise_signal(signal.SIGTERM)
-    return outcome
+    return ask(self)
 
-trainer.Trainer.step = stepping
+journal.Journal.told_to_stop = asking
 if rank == "1":
-    checkpoint.save = train.runlog.Log = train.runlog.new_folder = train.finish = None  # to write is to crash
+    files.write_atomically = log.Log = folder.new = folder.clear = None  # to write is to crash
 try:
     train.main()
     sys.exit()
@@ -148,12 +149,22 @@ except SystemExit:  # a thread of the process group that lives until Python shut
 
     one = fit("one", *flags)
     torch.testing.assert_close(load("rank0.pt"), load(one / "ckpt.pt")["training"]["model"], rtol=0, atol=1e-4)
-    torch.testing.assert_close(runlog.read_log(Path("two")), runlog.read_log(one), rtol=0, atol=1e-4)
+    torch.testing.assert_close(runlog.read(Path("two")), runlog.read(one), rtol=0, atol=1e-4)
 
 
 def test_an_overflow_in_float16_skips_the_whole_step(toy):
     trainer = tiny_trainer("--dtype=float16")
     before, scale = [p.detach().clone() for p in trainer.model.parameters()], trainer.scaler.get_scale()
     trainer.model.blocks[0].mlp.proj.weight.register_hook(lambda grad: grad * torch.nan)
-    trainer.step()
+    take_step(trainer)
     assert all(map(torch.equal, before, trainer.model.parameters())) and trainer.scaler.get_scale() == scale / 2
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_the_ninth_run_in_a_process_is_compiled_too(toy, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)  # so that the second is like the ninth
+    for dropout in 0.1, 0.2:
+        counters.clear()
+        fit(f"run{dropout}", "--compile=True", f"--dropout={dropout}", "--max_iters=1")
+        assert counters["stats"]["unique_graphs"] == 4  # the compiler's trial, the blocks, the head and the loss

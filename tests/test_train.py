@@ -22,20 +22,22 @@ from conftest import (
     load,
     resume,
     script,
+    take_step,
     tiny_trainer,
+    tokenizer_of_size,
     toy_text,
 )
 
 import checkpoint
 import prepare
 import programs
-import runlog
 import train
-from cli import InputError
-from muon import Muon
-from runlog import draw_curves
 from settings import Config, resolve
-from trainer import lr_factor
+from support.cli import InputError
+from support.net.muon import Muon
+from support.runs import log as runlog
+from support.runs.log import draw_curves
+from train import lr_factor
 
 
 def test_a_tiny_run_learns(toy, monkeypatch):
@@ -50,26 +52,26 @@ def test_a_tiny_run_learns(toy, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.py")), ids=lambda path: path.stem)
 def test_every_config_takes_a_step(toy, path):
-    assert tiny_trainer(str(path), "--pointer=0").step()[0].item() == pytest.approx(math.log(280), abs=0.1)
+    assert take_step(tiny_trainer(str(path), "--pointer=0"))[0].item() == pytest.approx(math.log(280), abs=0.1)
 
 
 @pytest.mark.parametrize("name", ["record", "record_cpu"])
 def test_a_records_pointer_gains_from_the_context_before_any_training(toy, name):
     path = str(ROOT / f"config/{name}.py")
-    loss, without = (tiny_trainer(path, *flags).step()[0].item() for flags in ([], ["--pointer=0"]))
+    loss, without = (take_step(tiny_trainer(path, *flags))[0].item() for flags in ([], ["--pointer=0"]))
     assert without - 0.5 < loss < without - 0.05
 
 
 def test_the_gpu_record_is_no_larger_than_the_posts_model():
     cfg = resolve([ROOT / "config/record.py"], {})
-    assert sum(p.numel() for p in checkpoint.build_model(cfg, 4096).parameters()) <= 10_500_000
+    assert sum(p.numel() for p in checkpoint.build_model(cfg, tokenizer_of_size(4096)).parameters()) <= 10_500_000
 
 
 @pytest.mark.parametrize("micro", [1, 3])
 def test_micro_batching_leaves_the_step_unchanged(toy, micro):
     whole, split = (tiny_trainer("--program=shuffle", "--dropout=0", f"--micro_batch_size={n}") for n in (4, micro))
     for _ in range(4):
-        torch.testing.assert_close(split.step(), whole.step())
+        torch.testing.assert_close(take_step(split), take_step(whole))
     torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict(), atol=1e-5, rtol=0)
 
 
@@ -77,33 +79,33 @@ def test_all_methods_see_the_same_batches_from_the_same_weights(toy):
     a, b = tiny_trainer(), tiny_trainer("--program=shuffle", "--dropout=0.5", "--spectral")
     torch.testing.assert_close(list(a.model.parameters()), list(b.model.parameters()), rtol=0, atol=0)
     for _ in range(3):
-        before = a.batch()
-        assert torch.equal(before, b.batch())
-        a.step(), b.step()
-        assert not torch.equal(before, a.batch())
-    assert not torch.equal(tiny_trainer().batch(), tiny_trainer("--seed=2").batch())
+        before = a.batch(a.steps)
+        assert torch.equal(before, b.batch(b.steps))
+        take_step(a), take_step(b)
+        assert not torch.equal(before, a.batch(a.steps))
+    assert not torch.equal(tiny_trainer().batch(0), tiny_trainer("--seed=2").batch(0))
 
 
 def test_in_epochs_the_steps_use_up_the_text_before_repeating_any(toy):
     trainer, targets = tiny_trainer("--in_epochs", "--train_tokens=192"), []
     for _ in range(3):
-        targets += trainer.batch()[:, 1:].flatten().tolist()
-        trainer.step()
-    assert sorted(targets) == sorted(trainer.train_tokens())
+        targets += trainer.batch(trainer.steps)[:, 1:].flatten().tolist()
+        take_step(trainer)
+    assert sorted(targets) == sorted(trainer.tokens())
 
 
 def test_logging_and_scoring_more_often_changes_nothing(toy):
     often = fit("often", "--program=shuffle", "--spectral", "--eval_interval=1")
     seldom = fit("seldom", "--program=shuffle", "--spectral", "--eval_interval=99", "--log_interval=99")
     torch.testing.assert_close(*(load(run / "ckpt.pt")["training"] for run in (often, seldom)), rtol=0, atol=0)
-    assert runlog.read_log(often)[-1] == runlog.read_log(seldom)[-1]
+    assert runlog.read(often)[-1] == runlog.read(seldom)[-1]
 
 
 def test_a_block_left_out_gets_no_update_and_no_decay(toy):
     trainer, left_out = tiny_trainer("--program=shuffle", "--max_depth=2"), 0
     for _ in range(8):
         before = copy.deepcopy(trainer.model.blocks)
-        order = trainer.step()[1]
+        order = take_step(trainer)[1]
         for i, (old, new) in enumerate(zip(before, trainer.model.blocks, strict=True)):
             assert all(map(torch.equal, old.parameters(), new.parameters())) == (i not in order)
             left_out += i not in order
@@ -114,7 +116,7 @@ def test_the_average_and_the_schedule_follow_their_formulas(toy):
     trainer = tiny_trainer("--ema_decay=0.3")
     average = trainer.model.wte.weight.detach().clone()
     for t in range(6):
-        trainer.step()
+        take_step(trainer)
         decay = min(0.3, (1 + t) / (10 + t))
         average = decay * average + (1 - decay) * trainer.model.wte.weight.detach()
     torch.testing.assert_close(trainer.ema.wte.weight, average)
@@ -208,7 +210,7 @@ def test_resuming_takes_flags_but_no_new_shape_or_data(run):
     assert load(resume("run", "--max_iters=15") / "ckpt.pt")["step"] == 15
     with pytest.raises(InputError, match="n_embd is 16"):
         resume("run", "--n_embd=32")
-    Path("toy.txt").write_bytes(toy_text(seed=1).encode())
+    Path("toy.txt").write_bytes(toy_text(seed=1).upper().encode())
     prepare.main(["--input", "toy.txt", "--tokenizer_from", "run"])
     with pytest.raises(InputError, match="has changed"):
         resume("run")
@@ -227,10 +229,10 @@ def test_a_checkpoint_from_before_a_key_was_added_resumes_and_fine_tunes(toy):
 def test_a_pointer_learns_to_copy_what_the_blocks_cannot_see(toy):
     def cost_of_a_repeat(*flags):
         trainer = tiny_trainer("--n_layer=1", "--window=3", "--dropout=0", "--max_iters=100", *flags)
-        trainer.batch = lambda: torch.randint(280, (16, 1)) * (torch.arange(17) % 4 == 0)  # a 0 0 0 a 0 0 0 ...
+        trainer.batch = lambda _: torch.randint(280, (16, 1)) * (torch.arange(17) % 4 == 0)  # a 0 0 0 a 0 0 0 ...
         for _ in range(100):
-            trainer.step()
-        rows = trainer.batch()
+            take_step(trainer)
+        rows = trainer.batch(trainer.steps)
         return torch.nn.functional.cross_entropy(trainer.model(rows[:, :-1])[0][:, -1], rows[:, -1]).item()
 
     assert cost_of_a_repeat("--pointer=8") < 0.5 * math.log(280) < cost_of_a_repeat()
@@ -267,7 +269,7 @@ def test_a_text_too_short_for_the_context_gives_both_sizes(toy):
 def test_a_save_that_fails_after_ctrl_c_is_reported(toy, monkeypatch):
     def interrupt(_):
         signal.raise_signal(signal.SIGINT)
-        Path("run/ckpt.pt.partial").symlink_to("nowhere/at/all")
+        Path("run/.ckpt.pt.partial").symlink_to("nowhere/at/all")
 
     after_step(monkeypatch, 4, interrupt)
     with pytest.raises(OSError, match="could not write"):

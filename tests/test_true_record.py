@@ -1,19 +1,25 @@
 """A run's folder has one writer, and its result says what was really trained."""
 
 import os
+import shutil
 import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
-from conftest import TINY, after_step, assert_same_run, fit, load, result, resume
+from conftest import ROOT, TINY, after_step, assert_same_run, fit, load, result, resume, stop_at
 
 import checkpoint
 import evaluate
-import runlog
 import sample
 import spectral
 import train
-from cli import InputError
+from support.cli import InputError
+from support.net import scoring
+from support.runs import log as runlog
+from support.runs import source, start
 
 
 @pytest.fixture
@@ -29,7 +35,7 @@ def stopped(toy, monkeypatch):
 
 def assert_scores_are_of_its_checkpoint(folder, toy):
     found, run, val = result(folder), checkpoint.load_run(folder), toy.tokens("val")
-    bpb = evaluate.bpb(evaluate.token_bits(run.model, val, None, 16), val, toy.tokenizer)
+    bpb = scoring.bpb(scoring.token_bits(run.model, val, None, 16), val, toy.tokenizer)
     assert found["best_bpb"] == found["val_bpb_by_loops"][0] == bpb and found["best_step"] == load(run.path)["step"]
 
 
@@ -46,12 +52,12 @@ def test_a_live_run_keeps_other_writers_out(toy, monkeypatch):
 
 def test_a_run_that_another_finished_meanwhile_is_not_overwritten(toy, monkeypatch):
     def open_data(*args):
-        monkeypatch.setattr(train, "open_data", plain)
+        monkeypatch.setattr(start, "open_data", plain)
         fit("run", "--seed=2")
         return plain(*args)
 
-    plain = train.open_data
-    monkeypatch.setattr(train, "open_data", open_data)
+    plain = start.open_data
+    monkeypatch.setattr(start, "open_data", open_data)
     with pytest.raises(InputError, match="already holds a run"):
         fit("run")
     assert result("run")["config"]["seed"] == 2
@@ -66,14 +72,15 @@ def test_a_finished_run_takes_no_new_settings_without_new_steps(run):
 
 
 def test_changes_on_the_way_are_in_the_result(stopped, monkeypatch):
-    cut, plain = stopped(7), runlog._code
+    cut, plain = stopped(7), source.gather
     first = load(cut / "ckpt.pt")["stats"]["code"]["model.py"]
-    monkeypatch.setattr(runlog, "_code", lambda *args: plain(*args) | {"model.py": "edited"})
+    monkeypatch.setattr(source, "in_use", lambda *args: plain(*args) | {"model.py": b"edited"})
     found = result(resume(cut, "--learning_rate=0.001", "--dtype=bfloat16"))
     assert [list(change.values()) for change in found["changes"]] == [
         [7, "learning_rate", 0.006, 0.001],
-        [7, "model.py", first, "edited"],
+        [7, "model.py", first, source.digest(b"edited")],
     ]
+    assert [(cut / copy / "model.py").read_bytes()[:6] for copy in ("source", "source-2")] == [b'"""The', b"edited"]
     assert "float32, eager; from step 7" in found["hardware"]
 
 
@@ -84,7 +91,7 @@ def test_a_resumed_run_remembers_that_it_was_fine_tuned(run, stopped):
 @pytest.mark.parametrize("step", [3, 8])
 def test_resuming_with_no_steps_left_scores_the_last_one(stopped, toy, step):
     assert_scores_are_of_its_checkpoint(resume(stopped(step), f"--max_iters={step}"), toy)
-    assert result("cut")["best_step"] == step == runlog.read_log(Path("cut"))[-1]["step"]
+    assert result("cut")["best_step"] == step == runlog.read(Path("cut"))[-1]["step"]
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"damaged")])
@@ -99,14 +106,14 @@ def test_a_lost_best_checkpoints_score_goes_with_it(toy, monkeypatch, capsys, ha
 
 def test_a_log_saved_by_a_spreadsheet_never_blocks_a_run(run):
     log = run / "log.csv"
-    text, rows = log.read_text(), runlog.read_log(run)
+    text, rows = log.read_text(), runlog.read(run)
     quoted = "".join(",".join(f'"{cell}"' for cell in line.split(",")) + "\n" for line in text.splitlines())
     for readable in "\ufeff" + text.replace("\n", "\r\n").strip(), quoted, text + ",,,,\n\n1":
         log.write_bytes(readable.encode())
-        assert runlog.read_log(run) == rows
+        assert runlog.read(run) == rows
     for garbled in text.replace(",", ";").replace(".", ",").encode(), text.encode("utf-16"):
         log.write_bytes(garbled)
-        assert result(resume(run))["best_step"] == 12 and (run / "log-at-step-12.csv").read_bytes() == garbled
+        assert result(resume(run))["best_step"] == 12 and garbled in map(Path.read_bytes, run.glob("log.csv.old*"))
 
 
 def test_a_log_that_another_program_holds_catches_up(toy, monkeypatch, capsys):
@@ -142,9 +149,57 @@ def test_a_run_ends_by_naming_its_own_folder_in_what_to_type_next(toy, capsys):
 
 
 def test_other_code_does_not_score_a_finished_run_unannounced(run, monkeypatch, capsys):
-    before, plain = result(run), runlog._code
-    monkeypatch.setattr(runlog, "_code", lambda *args: plain(*args) | {"model.py": "edited"})
-    with pytest.raises(InputError, match="model.py has changed since"):
+    before, plain = result(run), source.gather
+    monkeypatch.setattr(source, "in_use", lambda *args: plain(*args) | {"model.py": b"edited"})
+    with pytest.raises(SystemExit) as ending:
         resume(run)
-    evaluate.main(["run"])
-    assert result(run) == before and "model.py has changed since" in capsys.readouterr().err
+    assert not ending.value.code and result(run) == before and "model.py changed since" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows renames no folder that is in use")
+def test_a_run_whose_folder_is_renamed_leaves_its_successor_alone(toy, monkeypatch):
+    def rename(training):
+        if training.cfg.seed == 1:
+            Path("run").rename("renamed")
+            fit("run", "--seed=2")
+
+    first, second = fit("first"), fit("second", "--seed=2")
+    after_step(monkeypatch, 4, rename)
+    assert train.run(*TINY, out_dir="run").path.parent.name == "renamed"
+    assert_same_run(first, Path("renamed"))
+    assert_same_run(second, Path("run"))
+    assert [result(name)["config"]["seed"] for name in ("renamed", "run")] == [1, 2]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows deletes no folder that is in use")
+def test_a_run_whose_folder_is_deleted_stops(toy, monkeypatch):
+    after_step(monkeypatch, 4, lambda _: [shutil.rmtree("run"), os.mkdir("run")])
+    with pytest.raises(InputError, match="was deleted"):
+        fit("run")
+    assert not os.listdir("run")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGHUP")
+def test_a_hang_up_saves_and_stops_unless_under_nohup(toy, monkeypatch):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    assert load(stop_at(monkeypatch, 4, "cut", number=signal.SIGHUP) / "ckpt.pt")["step"] == 4
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    after_step(monkeypatch, 4, lambda _: signal.raise_signal(signal.SIGHUP))
+    assert result(fit("run"))["best_step"] == 12
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
+def test_closing_the_terminal_loses_no_step(toy):
+    ours, theirs = os.openpty()
+    command = [sys.executable, ROOT / "train.py", *TINY, "--max_iters=9999", "--eval_interval=9999", "--out_dir=run"]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        while len(runlog.read(Path("run"))) < 3:
+            os.read(ours, 4096)
+        os.close(ours)
+        time.sleep(0.2)  # it now writes to a terminal that is gone
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 128 + signal.SIGHUP
+    assert load("run/ckpt.pt")["step"] == runlog.read(Path("run"))[-1]["step"] >= 3

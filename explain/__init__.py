@@ -1,1 +1,0 @@
-"""Look inside a trained model: evaluate.py --explain and --tokens."""

@@ -1,1 +1,0 @@
-"""What train.py does before its first step."""

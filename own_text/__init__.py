@@ -1,1 +1,0 @@
-"""What prepare.py does with --input. The method needs none of it."""

@@ -1,0 +1,1 @@
+"""Kernels, Muon and the record's additions; scoring, adapting, generating and probing."""

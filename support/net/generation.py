@@ -1,0 +1,147 @@
+"""Draw text from a model, a token at a time."""
+
+import codecs
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from support.cli import InputError
+from support.net import reuse
+from support.text.tokenizer import Tokenizer
+
+_HEALED = 4  # the most tokens at a prompt's end that may be chosen again
+_LONGEST_LOOP = 64  # tokens
+
+
+def opening(tokenizer: Tokenizer, train: np.ndarray) -> int:
+    """The token that comes before an empty prompt: the commonest of train that ends a line or, failing that, at all."""
+    counts = np.bincount(train, minlength=tokenizer.vocab_size)
+    ends_line = [token.endswith(b"\n") for token in tokenizer.encoding.decode_tokens_bytes(range(len(counts)))]
+    return int(np.argmax(counts * ends_line if counts[ends_line].any() else counts))
+
+
+def likely_opening(tokenizer: Tokenizer) -> int:
+    """The same for a checkpoint that kept none: the token in which a paragraph's last line would end."""
+    return next(int(token) for token in tokenizer.encode(".\n\n") if "\n" in tokenizer.decode([token]))
+
+
+def generate(
+    model: Any,
+    prompt: list[int],
+    count: int,
+    order: list[int] | None,
+    temperature: float,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    rng: torch.Generator | None = None,
+) -> Iterator[int]:
+    """Temperature 0 is greedy, and top_k 0 keeps the whole vocabulary."""
+    tokens, next_logits = list(prompt), predictor(model, order, break_loops=temperature > 0)
+    for _ in range(count):
+        tokens.append(choose(next_logits(tokens), temperature, top_k, top_p, rng))
+        yield tokens[-1]
+
+
+def choose(logits: Tensor, temperature: float, top_k: int, top_p: float, rng: torch.Generator | None = None) -> int:
+    if not temperature:
+        return int(logits.argmax())
+    best, ids = logits.topk(min(top_k or len(logits), len(logits)))
+    probs = ((best - best[0]) / temperature).softmax(0)
+    if top_p < 1:
+        probs[probs.cumsum(0) - probs >= top_p] = 0  # the likelier ones already make up top_p
+    return int(ids[torch.multinomial(probs, 1, generator=rng)])
+
+
+def stream(
+    run: Any,
+    prompt: str = "",
+    max_new_tokens: int = 300,
+    temperature: float = 0.8,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: str = "",
+    seed: int | None = None,
+) -> Iterator[str]:
+    """What follows the prompt, in whole characters as they come, and up to the first `stop`.
+
+    `run` is a checkpoint.Run. With no seed, the draws come from torch's own generator.
+    """
+    if not (min(max_new_tokens, top_k) >= 0 and 0 <= temperature < torch.inf and 0 < top_p <= 1):
+        raise InputError("max_new_tokens, temperature and top_k must be 0 or more, and top_p above 0 and at most 1")
+    if max_new_tokens == 0:
+        return
+    options = temperature, top_k, top_p, None if seed is None else torch.Generator().manual_seed(seed)
+    tokens, overhang = _heal(run, prompt, *options)
+    new = generate(run.model, tokens, max_new_tokens - bool(overhang), run.order, *options)
+    decoder, held = codecs.getincrementaldecoder("utf-8")(errors="ignore"), ""
+    for piece in itertools.chain([overhang], map(run.tokenizer.encoding.decode_single_token_bytes, new)):
+        held += decoder.decode(piece)
+        if stop and stop in held:
+            held = held.partition(stop)[0]
+            break
+        while held and not stop.startswith(held):  # what may be the start of `stop` has to wait
+            yield held[0]
+            held = held[1:]
+    yield held
+
+
+def _heal(run: Any, prompt: str, *options: Any) -> tuple[list[int], bytes]:
+    """The prompt's tokens with the last chosen again, and the bytes by which that one runs past the prompt.
+
+    "tell me the " ends in a lone space, where training has only seen the likes of " truth". So every token
+    that could cover the prompt's end competes, with the probability of the whole text that it would make.
+    """
+    encoding = run.tokenizer.encoding
+    tokens = run.tokenizer.encode(prompt).tolist()
+    if prompt in ("", "\n"):
+        return [run.opening], b""
+    if len(tokens) <= _HEALED:  # even the first token needs one before it
+        tokens = [run.opening, *tokens]
+    spellings = encoding.decode_tokens_bytes(range(run.tokenizer.vocab_size))
+    next_logits, kept = predictor(run.model, run.order), 0.0
+    endings, scores = [], []
+    for cut in range(max(1, len(tokens) - _HEALED), len(tokens)):
+        log_probs, rest = next_logits(tokens[:cut]).log_softmax(0), encoding.decode_bytes(tokens[cut:])
+        for token, spelling in enumerate(spellings):
+            if spelling.startswith(rest):
+                endings.append(([*tokens[:cut], token], spelling.removeprefix(rest)))
+                scores.append(kept + float(log_probs[token]))
+        kept += float(log_probs[tokens[cut]])
+    return endings[choose(torch.tensor(scores, dtype=torch.float64), *options)]
+
+
+def predictor(model: Any, order: list[int] | None, break_loops: bool = False) -> Callable[[list[int]], Tensor]:
+    """From tokens to the next one's logits. Each call's tokens go on from those of the call before."""
+    if model.wte.weight.device.type == "mps":  # it keeps a graph for each shape, and the context grows at every step
+        model = copy.deepcopy(model).cpu()
+    last_logits, read = reuse.reader(model, order, forget=True), 0
+
+    @torch.no_grad()
+    def next_logits(tokens: list[int]) -> Tensor:
+        nonlocal read
+        context = torch.tensor([tokens[-model.config.block_size :]], device=model.wte.weight.device)
+        new, read = min(len(tokens) - read, context.size(1)), len(tokens)
+        with _without_votes(model, context, _looping(tokens) if break_loops else []):
+            return last_logits(context, new)[-1].cpu().double()
+
+    return next_logits
+
+
+def _looping(tokens: list[int]) -> list[int]:
+    """The tokens that would go on with a word or phrase that has just come twice running."""
+    lengths = range(1, min(_LONGEST_LOOP, len(tokens) // 2) + 1)
+    return [tokens[-n] for n in lengths if tokens[-n:] == tokens[-2 * n : -n]]
+
+
+def _without_votes(model: Any, context: Tensor, tokens: list[int]) -> contextlib.AbstractContextManager:
+    """Keep the pointer from voting for these tokens. It feeds on its own output: each repeat is a vote for the next."""
+    if model.pointer is None or not tokens:
+        return contextlib.nullcontext()
+    silenced = torch.isin(context, context.new_tensor(tokens))
+    return model.pointer.register_forward_hook(lambda _, args, votes: votes.masked_fill(silenced, 0))

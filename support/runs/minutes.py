@@ -1,0 +1,115 @@
+"""Fit a run into --minutes: time this machine, and plan the steps."""
+
+import bisect
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+import programs
+from programs import Order
+from settings import Config, left_to_the_clock
+from support import hardware, ranks
+from support.cli import InputError, say
+from support.net import scoring
+from support.runs.journal import TRAIN_SAMPLE, Stats, extra_scorings
+from support.text.dataset import spread
+
+_TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
+_UNTIMED_SECONDS = 6  # to start Python, draw the curves and exit
+_COMPILING_PAYS = 240  # seconds of eager training, from which on a cold compile makes up for its own time
+
+Fit = Callable[[Any, int], None]
+
+
+def plan(
+    cfg: Config, given: dict[str, Any], stats: Stats, early: bool, build: Callable[[Config], Any], fit: Fit
+) -> Config:
+    """The config, with the steps that fill the time left. `build` makes a train.Training, and `fit` is train.fit."""
+    budget = 60 * cfg.minutes
+    training = build(replace(cfg, compile=False))
+    most = math.ceil(cfg.max_epochs * training.steps_per_epoch()) or 2**31
+    compiling = given.get("compile", cfg.compile and _compiling_pays(training, fit, budget, most))
+    if compiling:
+        del training  # its memory is needed
+        training = build(cfg)
+    step = _step_seconds(training, fit, _TIMING_SHARE * budget)
+    each, ending = _scoring_seconds(training)
+    left = budget - (time.perf_counter() - stats.since[0]) - ending - _UNTIMED_SECONDS
+    intervals = max(1, min(cfg.max_iters // cfg.eval_interval, int(_SCORING_SHARE * budget / each)))
+
+    def schedule(steps: int) -> dict[str, Any]:
+        keys = {
+            "warmup_iters": cfg.warmup_iters * steps // cfg.max_iters,
+            "eval_interval": math.ceil(steps / intervals),
+        }
+        return {"max_iters": steps} | {name: given.get(name, value) for name, value in keys.items()}
+
+    def seconds(steps: int) -> float:
+        planned = replace(cfg, **schedule(steps))
+        count = (steps - 1) // planned.eval_interval + len(extra_scorings(planned, training.steps_per_epoch(), early))
+        return steps * step + count * each
+
+    keys = ranks.leaders(schedule(bisect.bisect(range(1, most + 1), left, key=seconds)) | {"compile": compiling})
+    if keys["max_iters"] == 0:
+        needed = (budget - left + seconds(1)) / 60
+        raise InputError(f"starting and scoring alone take {needed:.1f} minutes here; give more, or a smaller model")
+    stats.by_clock = left_to_the_clock(cfg, given)
+    say("to repeat this run exactly, add " + " ".join(f"--{name}={value}" for name, value in keys.items()))
+    return replace(cfg, **keys)
+
+
+def _compiling_pays(eager: Any, fit: Fit, budget: float, most_steps: int) -> bool:
+    if budget < _COMPILING_PAYS or not eager.cfg.max_epochs:
+        return budget >= _COMPILING_PAYS
+    return ranks.any_says(most_steps * _step_seconds(eager, fit, 0) >= _COMPILING_PAYS, eager.device)
+
+
+def _step_seconds(training: Any, fit: Fit, seconds: float) -> float:
+    """The mean time of a step, over about that many seconds. This spoils the training's weights."""
+    cfg, times, depths = training.cfg, list[float](), programs.depths(training.cfg)
+    mean = float(np.mean(depths))
+    depth = max(1, round(mean))
+    if len(set(depths)) > 1:  # a few draws would be too deep or too shallow
+        training.cfg = replace(cfg, program="shuffle", min_depth=depth, max_depth=depth)
+    while len(times) < 2 or ranks.any_says(sum(times[1:]) < seconds, training.device):
+        start = hardware.clock(training.device)
+        fit(training, training.steps + 1)
+        times.append(hardware.clock(training.device) - start)
+    training.cfg = cfg
+    return float(np.mean(times[1:])) * (mean + 1) / (depth + 1)  # the first one compiles; the head is like a block
+
+
+@torch.no_grad()
+def _scoring_seconds(training: Any) -> tuple[float, float]:
+    """The time of one scoring during training, and of all those at its end."""
+    cfg, model, val = training.cfg, training.ema, training.data.tokens("val")
+    sampled, of_train = min(len(val), cfg.eval_tokens), min(len(training.tokens()), TRAIN_SAMPLE)
+
+    def token_seconds(order: Order) -> float:
+        tokens, clock = spread(val, 2 * scoring.BATCH_TOKENS[training.device.type] + 1), time.perf_counter()
+        scoring.token_bits(model, tokens, order, cfg.block_size)
+        return (time.perf_counter() - clock) / len(tokens)
+
+    token_seconds([])  # the first one finds its memory
+    during, stacks = ([token_seconds(o) for o in some] for some in (programs.to_score(cfg), programs.candidates(cfg)))
+    choosing = sum(token_seconds(order) for order in programs.at_the_end(cfg) if programs.to_score(cfg) != [order])
+    stride, token = scoring.report_stride(cfg), float(np.mean(stacks))
+    overlapping = token * min(cfg.eval_context or cfg.block_size, cfg.block_size) / stride
+    reporting = overlapping
+    if (seen := min(cfg.eval_context, len(val))) > cfg.block_size:  # a state is computed once, and compared with many
+        seen -= seen**2 // (2 * len(val))  # on average, since the first tokens have fewer behind them
+        idx, clock = torch.zeros(1, seen, dtype=torch.long, device=training.device), time.perf_counter()
+        model.predict(model.wte(idx), idx, stride).sum().item()
+        reporting = token + (time.perf_counter() - clock) / stride
+    ending = choosing * sampled + reporting * len(val) + overlapping * of_train
+    if scoring.compares_with_post(cfg.dataset, cfg.block_size, training.data.meta["val_bytes"]):
+        ending += token * (len(val) + of_train)
+    each = sum(during) * sampled + during[0] * of_train
+    if cfg.init_from != "scratch":  # the weights that it starts from are scored too, in both ways
+        ending += each + reporting * len(val) + overlapping * of_train
+    return each, ending

@@ -1,0 +1,80 @@
+"""Differences between runs, with their intervals. Only scores of one text, kind, context and stride are paired."""
+
+import math
+
+import numpy as np
+
+from support.runs import records
+from support.runs.records import Record
+
+RESAMPLES = 10_000
+_ANGLES = 200_000  # points in the integral of Student's t
+
+
+def spread(values: list[float], sign: str = "") -> str:
+    return f"{np.mean(values):{sign}.4f}" + (f" ± {np.std(values, ddof=1):.4f}" if len(values) > 1 else "")
+
+
+def mean_and_spread(row: list[Record], key: str) -> str:
+    values = [record[key] for record in row if record.get(key) is not None]
+    return spread(values) if values else "not scored"
+
+
+def why_not(a: Record, b: Record) -> str:
+    """What keeps two scores from being compared, or "" if nothing does."""
+    if a["fingerprint"] != b["fingerprint"]:
+        return "not paired: another text or tokenizer"
+    ours, theirs = ({"kind": r["kind"], "context": records.context(r), "stride": r["stride"]} for r in (a, b))
+    unlike = [f"{what} {ours[what]} against {theirs[what]}" for what in ours if ours[what] != theirs[what]]
+    return f"not paired: {', '.join(unlike)}" if unlike else ""
+
+
+def pairs(row: list[Record], other: list[Record]) -> list[tuple[Record, Record]]:
+    """The runs of two rows that share a seed, and were scored alike."""
+    return [(a, b) for a in row for b in other if a["seed"] == b["seed"] and not why_not(a, b)]
+
+
+def _scored_pairs(row: list[Record], other: list[Record], split: str) -> list[tuple[Record, Record]]:
+    return [(a, b) for a, b in pairs(row, other) if f"{split}_bpb" in a and f"{split}_bpb" in b]
+
+
+def t_quantile(df: int) -> float:
+    """The 97.5% point of Student's t. With t = sqrt(df) tan(angle), its density is cos(angle)^(df - 1)."""
+    angles = (np.arange(_ANGLES) + 0.5) * (math.pi / 2 / _ANGLES)
+    mass = np.cumsum(np.cos(angles) ** (df - 1))
+    return math.sqrt(df) * math.tan(angles[mass.searchsorted(0.95 * mass[-1])])
+
+
+def gaps(row: list[Record], other: list[Record], split: str = "val") -> list[float]:
+    """The row's bpb less the other's, seed by seed."""
+    return [a[f"{split}_bpb"] - b[f"{split}_bpb"] for a, b in _scored_pairs(row, other, split)]
+
+
+def over_seeds(values: list[float]) -> str:
+    """A 95% t interval for the mean."""
+    if len(values) < 2:
+        return "(one seed)"
+    mean, half = np.mean(values), t_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
+    return f"[{mean - half:+.4f}, {mean + half:+.4f}]"
+
+
+def bootstrap(row: list[Record], other: list[Record], split: str = "val") -> tuple[float, float]:
+    """A 95% interval for the mean gap, from resampling stretches of the text. The seeds stay fixed."""
+    key = f"{split}_stretch_bits"
+    both = [(a, b) for a, b in pairs(row, other) if key in a and key in b]
+    parts = np.mean([np.subtract(a[key], b[key]) / a[f"{split}_bytes"] for a, b in both], axis=0)
+    resampled = np.random.default_rng(0).choice(parts, (RESAMPLES, len(parts))).sum(axis=1)
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return low, high
+
+
+def over_text(row: list[Record], other: list[Record], split: str = "val") -> str:
+    known = any(f"{split}_stretch_bits" in a and f"{split}_stretch_bits" in b for a, b in pairs(row, other))
+    return "[{:+.4f}, {:+.4f}]".format(*bootstrap(row, other, split)) if known else ""
+
+
+def gap(row: list[Record], other: list[Record], split: str = "val") -> str:
+    """The mean gap with its interval over seeds, or why there is none."""
+    if found := gaps(row, other, split):
+        return f"{np.mean(found):+.4f} {over_seeds(found)}"
+    return why_not(row[0], other[0]) or ("" if pairs(row, other) else "not paired: no seed in common")

@@ -1,0 +1,1 @@
+"""Tokenizers and token files, and reading and splitting a user's text."""

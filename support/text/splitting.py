@@ -1,0 +1,176 @@
+"""From documents to train, val and test: by their files' names, or else sized by bytes."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from support.cli import InputError
+from support.text import seen
+from support.text.dataset import SPLITS, Works
+from support.text.reading import Source, some, utf8_size
+
+_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+_SPLIT_WORD = re.compile(rf"(?<![^\W\d_])(?:{'|'.join(_NAMES)})(?![^\W\d_])")
+_FEW = 5  # files, such as a README and a licence
+_CHANCE, _WORK = 0.05, 500  # a share of held-out text, and the bytes of a whole work, that a run may know by chance
+_SHARE = 0.05  # of the bytes, for val and for test
+_TOLERANCE = 1 / 3  # of that share, by which either may miss it so as to keep works or lines whole
+_LINE = 200  # bytes; to miss by an ordinary line is always fine
+
+
+def _cut_at_lines(title: str, text: str) -> dict[str, Works] | None:
+    """Train runs to the first line end past 90%, and val to the first past half of the rest."""
+    raw = text.encode()
+    newline = np.frombuffer(raw, np.uint8) == ord("\n")
+    ends = np.flatnonzero(~newline[:-3] & newline[1:-2]) + 2  # of lines that are not empty, so that no part is
+    if len(ends) < 2:
+        return None
+    i = min(int(ends.searchsorted(0.90 * len(raw))), len(ends) - 2)
+    j = min(max(int(ends.searchsorted((ends[i] + len(raw)) / 2)), i + 1), len(ends) - 1)
+    parts = raw[: ends[i]], raw[ends[i] : ends[j]], raw[ends[j] :]
+    return {split: [(title, part.decode())] for split, part in zip(SPLITS, parts, strict=True)}
+
+
+def _start_of_tail(text: str, size: int) -> int:
+    """Where about the last `size` bytes begin: at a line end if one is near, else at a space, else at a letter."""
+    length = len(text[-size:].encode()[-size:].decode(errors="ignore"))
+    at = len(text) - length
+    for boundary in r"(?<=\n)", r"(?= )", r"(?=\w)":
+        if found := re.compile(boundary).search(text, at, at + int(_TOLERANCE * length)):
+            return found.start()
+    return at
+
+
+def _take(works: Works, size: int, may_cut: bool) -> tuple[Works, Works]:
+    """What is left, and about `size` bytes: random whole works if some add up to that, else the end of the largest."""
+    sizes = [utf8_size(text) for _, text in works]
+    picked, total = set(), 0
+    for i in np.random.RandomState(0).permutation(len(works)):  # unlike Generator, the same in every NumPy
+        if total < size and total + sizes[i] <= (1 + _TOLERANCE) * size:
+            picked.add(i)
+            total += sizes[i]
+    if total < (1 - _TOLERANCE) * size:
+        i = sizes.index(max(sizes))
+        if (may_cut or len(works) == 1) and sizes[i] > (1 + _TOLERANCE) * size:
+            title, text = works[i]
+            cut = _start_of_tail(text, size)
+            return [*works[:i], (title, text[:cut]), *works[i + 1 :]], [(title, text[cut:])]
+        picked = {min(range(len(works)), key=lambda i: abs(sizes[i] - size))}
+    return [work for i, work in enumerate(works) if i not in picked], [works[i] for i in sorted(picked)]
+
+
+def _by_name(names: list[str]) -> dict[str, str]:
+    """The split of each file that is named for one, or is in a folder that is.
+
+    wiki.test.tokens is. test_data.txt is only beside a train_data.txt, where most files are named so.
+    """
+    where, alike = {}, {}
+    for name in names:
+        *folders, file = name.lower().split("/")
+        if words := [word for word in [*folders, *file.split(".")] if word in _NAMES]:
+            where[name] = _NAMES[words[0]]
+        elif match := _SPLIT_WORD.search(name.lower()):
+            alike[name] = _NAMES[match[0]], re.sub(r"\d+", "", _SPLIT_WORD.sub("", name.lower(), 1))
+    patterns = {pattern for split, pattern in alike.values() if split == "train"}
+    loose = {name: split for name, (split, pattern) in alike.items() if pattern in patterns}
+    if len(names) - len(where) - len(loose) <= max(_FEW, len(loose)):
+        where |= loose
+    return where if set(where.values()) - {"train"} else {}
+
+
+def _by_flag(source: Source, val: list[str], test: list[str]) -> dict[str, str]:
+    """The split of each file that --val and --test name, or whose folder they name."""
+    where: dict[str, str] = {}
+    for split, given in [*(("val", name) for name in val), *(("test", name) for name in test)]:
+        for place in source.root / given, Path(given):
+            place = place.resolve()
+            if found := [name for name in source.files if (source.root / name).resolve().is_relative_to(place)]:
+                break
+        else:
+            raise InputError(f"{given} is not a file or folder of text in {source.root}; --val and --test name those")
+        if any(where.setdefault(name, split) != split for name in found):
+            raise InputError(f"{given} is in both --val and --test; choose one")
+    return where
+
+
+def _each_once(source: Source, where: dict[str, str]) -> None:
+    """Drop copies and links. Of several, the one that is held out stays, or else the one with the shortest name."""
+    digests = set()
+    for name in sorted(
+        source.files, key=lambda name: (name not in where, (source.root / name).is_symlink(), len(name))
+    ):
+        kept = []
+        for title, text in source.files[name]:
+            if (digest := hashlib.sha256(text.strip().encode()).digest()) in digests:
+                source.skip(title, utf8_size(text), "copies and links")
+            else:
+                digests.add(digest)
+                kept.append((title, text + "\n" if source.path.is_dir() and not text.endswith("\n") else text))
+        source.files[name] = kept
+
+
+def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, Works], bool]:
+    """The documents, in train unless their file is named for another split. And whether the corpus came split."""
+    names = [name for name, works in source.files.items() if works]
+    named = _by_name(names) if source.path.is_dir() else {}
+    where, came_split = named | _by_flag(source, val, test), "train" in named.values()
+    if not came_split:
+        _each_once(source, where)
+    elif len(others := [name for name in names if name not in where]) <= max(_FEW, len(where)):
+        for name in others:
+            source.skip(name, sum(utf8_size(text) for _, text in source.files.pop(name)), "not named for a split")
+    files = {split: [name for name in source.files if where.get(name, "train") == split] for split in SPLITS}
+    splits = {split: [work for name in files[split] for work in source.files[name]] for split in SPLITS}
+    print(source.account(sum(map(_bytes, splits.values()))))
+    if named:
+        print("by name: " + "; ".join(f"{split} is {some(files[split])}" for split in SPLITS if files[split]))
+    for split in "train", *where.values():
+        if not splits[split]:
+            raise InputError(f"--val and --test, or files' names, leave {split} no text of its own; name other files")
+    return splits, came_split
+
+
+def _bytes(works: Works) -> int:
+    return sum(utf8_size(text) for _, text in works)
+
+
+def fill(
+    source: Source, given: dict[str, Works], wanted: list[str], shuffle: bool, known: np.ndarray | None = None
+) -> dict[str, Works]:
+    """Move text from train to the `wanted` splits. None of it is `known`: what a run has trained on."""
+    splits, name, old = dict(given), source.path.resolve().name, Works()
+    free, size = splits["train"], int(_SHARE * sum(map(_bytes, splits.values())))
+    if listed := shuffle and not source.fields:  # rows are held out at random as it is
+        lines = [f"{line}\n" for _, text in free for line in text.removesuffix("\n").split("\n")]
+        np.random.RandomState(0).shuffle(lines)
+        free = [(name, line) for line in lines]
+    if known is not None:
+        old, free = seen.sift(known, free)
+        if wanted and old and _bytes(free) // 4 < min(size, _LINE):
+            raise InputError(
+                f"only {_bytes(free):,} bytes of {source.path} are new to that run, which is too little for a val; "
+                "add more text, or leave out --tokenizer_from and train from scratch"
+            )
+    if listed:
+        old, free = ([(name, "".join(line for _, line in part))] if part else [] for part in (old, free))
+    if len(free) == 1 and len(wanted) == 2 and not old and (parts := _cut_at_lines(*free[0])):
+        if all(abs(_bytes(parts[split]) - size) <= max(_TOLERANCE * size, _LINE) for split in wanted):
+            return parts
+    size = min(size, _bytes(free) // 4)  # there may be little left to choose from
+    may_cut = len(free) < len(SPLITS) or (not source.fields and size > _LINE)
+    if size == 0 and wanted:
+        raise InputError(f"{source.path} is too short, and has too few lines to split three ways; give more text")
+    for split in wanted:
+        free, splits[split] = _take(free, size, may_cut)
+    return splits | {"train": old + free}
+
+
+def refuse_known(held_out: Works, known: np.ndarray, run: str, remedy: str) -> None:
+    """For text that somebody else chose to hold out."""
+    old, _ = seen.sift(known, held_out)
+    whole = set(held_out).intersection(work for work in old if utf8_size(work[1]) >= _WORK)
+    if whole or _bytes(old) > _CHANCE * _bytes(held_out):
+        titles = some(list(dict.fromkeys(title.partition(", part ")[0] for title, _ in old)))
+        raise InputError(f"{run} has trained on {_bytes(old):,} bytes of the held-out text ({titles}); {remedy}")
