@@ -112,7 +112,8 @@ def _members(runs: list[Run], args: argparse.Namespace) -> tuple[list[tuple[Run,
     usual = min(scoring.report_stride(run.cfg) for run in runs)
     stride = args.stride if args.stride is not None else min(usual, adapt.STRIDE) if args.adapt else usual
     for run, _, seen in members:
-        if not 1 <= stride <= min(seen, block_size := run.cfg.block_size):
+        block_size = run.cfg.block_size
+        if not 1 <= stride <= min(seen, block_size):
             raise InputError(f"--stride must be from 1 to block_size={block_size}, and within the context of {seen}")
     return members, stride
 

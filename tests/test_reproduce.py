@@ -303,7 +303,7 @@ def test_a_job_reuses_only_what_matches_it(toy, monkeypatch):
 def test_a_figure_stands_beside_the_posts_only_at_its_context_and_stride(toy, here, no_figures, monkeypatch):
     monkeypatch.setattr(scoring, "POST_CONTEXT", 8)
     monkeypatch.setattr(scoring, "compares_with_post", lambda dataset, block_size, val_bytes: block_size >= 8)
-    write_config("shuffle", "scale = 'full'\nprogram = 'shuffle'")
+    write_config("shuffle", "scale = 'full'\nn_head = 2\nprogram = 'shuffle'")
     reproduce.main(["shuffle.py", "--seeds=1"])
     saved = records.read(Path("results/records/full/shuffle-seed1.json"))
     run = checkpoint.load_run(saved["config"]["out_dir"])

@@ -135,7 +135,7 @@ def test_with_no_prompt_it_starts_from_a_token_that_training_saw(end):
     Path("toy.txt").write_bytes(toy_text().replace(".\n", end).encode())
     prepare.main(["--input", "toy.txt", "--vocab_size", "300"])
     run = checkpoint.load_run(fit("run"))
-    assert run.opening in run.tokens("train") and 10 not in run.tokens("train")
+    assert run.opening in run.tokens("train") and run.opening != ord("\n")
     with run.model.wte.register_forward_pre_hook(lambda _, args: contexts.append(args[0][0].tolist())):
         contexts = []
         run.generate(max_new_tokens=1)

@@ -68,7 +68,7 @@ def ensemble(ax: Axes, series: Series) -> None:
 
 def plan(rows: dict[str, list[dict[str, Any]]]) -> dict[str, Series]:
     """The figures that these records have something for. A row has one colour in all of them."""
-    names = [name for name in rows if name.replace("+", " ").split()[0] != "ensemble"]
+    names = [name for name in rows if not name.startswith("ensemble")]
     trained = [(name, f"C{i}", rows[name]) for i, name in enumerate(names) if rows[name]]
     probes = [
         (name, colour, record["probe"] | {"program": record["config"]["program"]})

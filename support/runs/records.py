@@ -144,7 +144,10 @@ def differences(some: list[Record]) -> dict[str, list[str]]:
     found["resumed_with"] = [", ".join(map(change, r.get("changes", []))) or "-" for r in some]
     found["data"] = _letters([r["fingerprint"] for r in some])
     found["configs"] = [",".join(name[7:] for name in code(r) if name.startswith("config/")) or "-" for r in some]
-    if len(edits := edited(some)) > _MOST_FILES:
+    edits = edited(some)
+    if len(edits) > 1:
+        edits.pop("sampler", None)  # the digest of its draws adds nothing to that of its file
+    if len(edits) > _MOST_FILES:
         edits = {"code": [repr([digests[i] for digests in edits.values()]) for i in range(len(some))]}
     found |= {name: _letters(digests) for name, digests in edits.items()}
     return {what: values for what, values in found.items() if len(set(values)) > 1}

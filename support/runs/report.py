@@ -97,7 +97,7 @@ def load(out: Path, scale: str) -> Rows:
     for name, seeds in records.load(out / "records" / scale).items():
         found[name] = seeds
         if mixed := [records.view(r, r["ensemble"]) for r in seeds if "ensemble" in r]:
-            found[name.replace(ENSEMBLE_OF, "ensemble")] = mixed
+            found[f"ensemble-{name}".replace(f"-{ENSEMBLE_OF}", "")] = mixed
     if scale == "full" and not found.keys() - ROWS.keys():  # this is the post's table, so show what is lacking
         found = {name: [] for name in ROWS} | found
     place = {name: i for i, name in enumerate(ROWS)}

@@ -77,7 +77,7 @@ def is_ours(file: Path) -> bool:
 
 def refuse_foreign(name: str) -> None:
     move_in(path := folder(name))
-    for file in FILES:
+    for file in reversed(FILES):  # meta.json vouches for the others
         if os.path.lexists(path / file) and not is_ours(path / file):
             raise not_ours(path / file, "give another name with --dataset")
 
