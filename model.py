@@ -3,7 +3,7 @@
     logits, loss = GPT(GPTConfig())(idx, targets, order=[3, 0, 0, 7])
 
 Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and soft-capped logits.
-Shapes are B windows of T tokens, at width C. Whatever comes from `additions` is not the post's, and is off by default.
+Shapes are B windows of T tokens, at width C. `additions` and `Ngram` are not the post's, and are off by default.
 """
 
 import math
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from spectral import Rescaler
 from support.net import additions
 from support.net.kernels import attend, dropout, soft_cap  # causal attention, F.dropout and 30 * tanh(x / 30)
+from support.net.ngram import Ngram
 from support.net.reuse import Kept
 
 NORM_EPS = 1e-6
@@ -51,6 +52,7 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
         self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
         self.pointer = additions.Pointer(config) if config.pointer else None
+        self.ngram = Ngram(config.vocab_size, config.ngram) if config.ngram else None
         if config.spelling or config.bigrams:
             self.wte = additions.RichEmbedding(config, self.wte.weight)
         if config.spectral:  # last, so that the weights start as they would without it
@@ -89,7 +91,8 @@ class GPT(nn.Module):
         """Logits from the trunk's states: for all positions, or for only the `last` few."""
         h = self.norm(x)
         logits = soft_cap(F.linear(h[:, -last:], self.wte.weight).type_as(x))
-        return self.pointer.add_votes(logits, h, idx) if self.pointer else logits
+        logits = self.pointer.add_votes(logits, h, idx) if self.pointer else logits
+        return self.ngram(logits, idx) if self.ngram else logits
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy, spelt out, which compiles to faster code than F.cross_entropy."""

@@ -25,12 +25,13 @@ import spectral
 from model import GPT
 from settings import Config
 from support import cli, configurator, costs, hardware, ranks
+from support.net.additions import disagreement
 from support.net.muon import Muon
 from support.runs import minutes, source, start, stored
 from support.runs.journal import Journal, Stats
 from support.text.dataset import Dataset, epoch_windows, random_windows, spread
 
-BATCHES, ORDERS, DROPOUT = range(3)  # a step's random streams
+BATCHES, ORDERS, DROPOUT, SECOND_ORDERS = range(4)  # a step's random streams
 
 
 def fit(run: "Training", until: int, journal: Journal | None = None) -> None:
@@ -88,7 +89,12 @@ def fit(run: "Training", until: int, journal: Journal | None = None) -> None:
 def losses(model: GPT, idx: Tensor, targets: Tensor, order: list[int], cfg: Config, step: int) -> dict[str, Tensor]:
     """Training minimizes "loss". Any other term returned here becomes a column of log.csv."""
     logits, loss = model(idx, targets, order)
-    return {"loss": loss}
+    terms = {"loss": loss}
+    if cfg.consistency:  # not the post's: a second pass, with its own dropout and order, should agree with the first
+        other_logits, other_loss = model(idx, targets, second_order(cfg, step))
+        terms["kl"] = disagreement(logits, other_logits)
+        terms["loss"] = (loss + other_loss) / 2 + cfg.consistency * terms["kl"]
+    return terms
 
 
 def make_optimizers(model: GPT, cfg: Config, dtype: str) -> list[torch.optim.Optimizer]:
@@ -118,6 +124,10 @@ def lr_factor(cfg: Config, step: int) -> float:
 def stream(cfg: Config, purpose: int, step: int) -> np.random.Generator:
     """Randomness is a function of (seed, purpose, step): nothing disturbs it, and resuming needs no state."""
     return np.random.default_rng([cfg.seed, purpose, step])
+
+
+def second_order(cfg: Config, step: int) -> list[int]:
+    return programs.draw(cfg, stream(cfg, SECOND_ORDERS, step), step) if cfg.consistency else []
 
 
 class Training:
@@ -163,6 +173,11 @@ class Training:
         for averaged, live in zip(self.ema.buffers(), self.model.buffers(), strict=True):
             if not live.is_floating_point():  # such as a counter
                 averaged.copy_(live)
+        if self.ema.ngram and self.steps == 0:  # no sooner, so that a fine-tuning run's step 0 is its parent
+            self.ema.ngram.count(self.tokens())
+
+    def block_passes(self, order: list[int], step: int) -> int:
+        return len(order) + len(second_order(self.cfg, step))
 
     def describe(self) -> str:
         several = f"{ranks.count()} x " if ranks.count() > 1 else ""

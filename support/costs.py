@@ -13,7 +13,7 @@ def step_flops(cfg: Config, depth: float, vocab_size: int = 2048) -> float:
     block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + min(cfg.block_size, 2 * cfg.window or cfg.block_size)
     pointer = cfg.pointer * (2 * cfg.n_embd + cfg.block_size / 2)
     products = cfg.n_embd * (depth * block + vocab_size) + pointer  # per token
-    return 6 * cfg.batch_size * cfg.block_size * products  # each is 2 FLOPs forward and 4 backward
+    return 6 * cfg.passes() * cfg.batch_size * cfg.block_size * products  # each is 2 FLOPs forward and 4 backward
 
 
 def window_bytes(cfg: Config, vocab_size: int, device: torch.device, dtype: str) -> int:
@@ -29,7 +29,8 @@ def window_bytes(cfg: Config, vocab_size: int, device: torch.device, dtype: str)
     elif device.type != "cuda" and unfused:  # the attention weights are kept too
         block += 6 * cfg.n_head * min(cfg.block_size + 256, 2 * cfg.block_size)
     head = 24 * (vocab_size + cfg.block_size) if cfg.pointer else 16 * vocab_size
-    return cfg.block_size * (max(programs.depths(cfg)) * block + head)
+    head += 8 * vocab_size if cfg.consistency else 0
+    return cfg.passes() * cfg.block_size * (max(programs.depths(cfg)) * block + head)
 
 
 def micro_batch(cfg: Config, vocab_size: int, device: torch.device, dtype: str) -> int:

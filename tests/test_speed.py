@@ -79,7 +79,8 @@ def test_without_a_compiler_it_says_so_and_trains(toy):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--dtype=float32 --attn_dropout=0.3", "--dtype=bfloat16", "--mlp_ratio=32 --spectral", f"{ADDED} --window=32"],
+    ["--dtype=float32 --attn_dropout=0.3", "--dtype=bfloat16", "--mlp_ratio=32 --spectral"]
+    + [f"{ADDED} --window=32", "--consistency=1"],
 )
 def test_the_memory_estimate_covers_what_backward_keeps(toy, flags):
     trainer = tiny_trainer("--n_embd=64", "--block_size=128", "--n_layer=8", *flags.split())

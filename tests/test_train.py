@@ -141,7 +141,8 @@ def test_muon_matches_torchs():
 @pytest.mark.parametrize(
     "flags",
     [pytest.param(f"--program={name}", marks=pytest.mark.slow) for name in programs.SAMPLERS]
-    + ["--program=shuffle --spectral --shared_mlp", ADDED, "--in_epochs --train_tokens=200"],
+    + ["--program=shuffle --spectral --shared_mlp", ADDED, "--in_epochs --train_tokens=200"]
+    + ["--program=shuffle --consistency=0.5 --ngram=0.3"],
 )
 def test_resuming_gives_the_uninterrupted_run_bit_for_bit(toy, monkeypatch, flags):
     whole = fit("whole", *flags.split())

@@ -19,6 +19,7 @@ class Keys:
     mix_previous: bool = False
     spelling: bool = False
     bigrams: int = 0
+    ngram: float = 0.0
 
 
 _FADING_POWER, _FADING_RANGE = 0.3, 0.2  # votes fade as distance ** -power; each query moves the power in this unit
@@ -117,6 +118,11 @@ class RichEmbedding(nn.Module):
             kept = dropout(torch.ones_like(x[..., :1]), self.dropout if self.training else 0)
             x = x + _BIGRAM_SHARE * kept * self.pairs((previous(idx) * _HASH_PRIME + idx) % self.pairs.num_embeddings)
         return x
+
+
+def disagreement(a: Tensor, b: Tensor) -> Tensor:
+    """KL(p, q) + KL(q, p), from two sets of logits. Their normalizers cancel, since p - q sums to 0."""
+    return ((a.softmax(-1) - b.softmax(-1)) * (a - b)).sum(-1).mean()
 
 
 def previous(x: Tensor, dim: int = 1) -> Tensor:

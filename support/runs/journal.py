@@ -141,7 +141,7 @@ class Journal:
     def log(self, means: dict[str, Tensor], scores: dict[str, float], order: Order) -> None:
         """Off the logged steps, the loss stays on the device, so that a GPU need not wait."""
         step = self.training.steps
-        self.stats.block_passes += len(order)
+        self.stats.block_passes += self.training.block_passes(order, step - 1)
         logging = scores or step % self.cfg.log_interval == 0
         if ranks.is_leader() and (logging or step == 1):
             row = {name: mean.item() for name, mean in means.items()} | {"step": step, "depth": len(order)} | scores
