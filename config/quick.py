@@ -21,7 +21,8 @@ if init_from in ("scratch", "resume"):  # fine-tuning keeps its checkpoint's mod
     spelling, bigrams = True, min(32_768, _tokens // 10)
     n_embd, n_head = 32 * round(3.1 * _work**0.15), 4
     n_layer = max(2, round(1.5 * _work**0.25))
-block_size = 1024 if _work > 8 else 512 if _tokens > 20_000 else min(256, _tokens - 1)
+    block_size = 1024 if _work > 8 else 512 if _tokens > 20_000 else 256
+block_size = min(block_size, _tokens - 1)
 batch_size = round(2 * max(1, _work / 10) ** 0.5)
 
 # The pointer is scored over a whole chapter, unless that is slow, or the score is to compare with the post's.

@@ -93,3 +93,11 @@ def test_the_starting_weights_compete_and_both_figures_are_given(run, capsys, ra
     assert found["val_bpb"] < start if improves else found["val_bpb"] == start
     assert f"before fine-tuning, run scored {start:.4f}" in capsys.readouterr().out
     assert checkpoint.load_run("child").log[0]["step"] == 0
+
+
+def test_checkpoints_compete_with_the_parent_in_the_score_that_is_reported(toy):
+    fit("parent", "--pointer=6", "--window=3")
+    found = result(fit("child", "--init_from=parent", "--eval_context=200", "--eval_interval=2"))
+    scores = [row["val_bpb"] for row in checkpoint.load_run("child").log if "val_bpb" in row]
+    assert (found["context"], found["stride"]) == (200, 8)
+    assert scores[0] == found["parent"]["val_bpb"] and min(scores) == found["val_bpb"]

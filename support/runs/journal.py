@@ -79,6 +79,10 @@ class Journal:
             self.orders.append(stats.parent["order"])
         self.order = self.orders[-1]  # the best at the last scoring
         self.val = spread(training.data.tokens("val"), self.cfg.eval_tokens)
+        self.stride, self.context = self.cfg.block_size, self.cfg.block_size  # of val, until the end: the cheapest
+        if stats.parent:  # or those of the reported score, in which no checkpoint may be worse than the parent
+            self.stride = scoring.report_stride(self.cfg)
+            self.context = scoring.report_context(self.cfg, training.ema, self.order)
         self.caught: list[int] = []
         self.constants = {  # of each checkpoint
             "tokenizer": training.data.tokenizer.spec,
@@ -128,15 +132,16 @@ class Journal:
     def score(self) -> dict[str, float]:
         """Train and val bpb, in the order that is best on val. A new best is saved."""
         clock = time.perf_counter()
-        scores = [self._bpb(self.val, order) for order in self.orders]
+        scores = [self._val_bpb(order) for order in self.orders]
         self._refuse_non_finite(sum(scores))
         self.order = self.orders[int(np.argmin(scores))]
-        train_bpb = self._bpb(spread(self.training.tokens(), TRAIN_SAMPLE), self.order)
+        train = spread(self.training.tokens(), TRAIN_SAMPLE)
+        bits = scoring.token_bits(self.training.ema, train, self.order, self.cfg.block_size)
         self.stats.eval_seconds += time.perf_counter() - clock
         if min(scores) < self.stats.best_bpb:
             self.stats.best_bpb = min(scores)
             self.save("best.pt")
-        return {"train_bpb": train_bpb, "val_bpb": min(scores)}
+        return {"train_bpb": scoring.bpb(bits, train, self.training.data.tokenizer), "val_bpb": min(scores)}
 
     def log(self, means: dict[str, Tensor], scores: dict[str, float], order: Order) -> None:
         """Off the logged steps, the loss stays on the device, so that a GPU need not wait."""
@@ -170,10 +175,9 @@ class Journal:
                 "holds the last good state, so resume with a lower --learning_rate and --muon_lr"
             )
 
-    def _bpb(self, tokens: np.ndarray, order: Order, model: Any = None) -> float:
-        """The averaged weights' bpb, at the cheapest stride."""
-        bits = scoring.token_bits(model or self.training.ema, tokens, order, self.cfg.block_size)
-        return scoring.bpb(bits, tokens, self.training.data.tokenizer)
+    def _val_bpb(self, order: Order, model: Any = None) -> float:
+        bits = scoring.token_bits(model or self.training.ema, self.val, order, self.stride, self.context)
+        return scoring.bpb(bits, self.val, self.training.data.tokenizer)
 
     def _score_saved_best(self) -> float:
         """The score to beat. It is measured again, since best.pt may have been lost or replaced."""
@@ -186,7 +190,7 @@ class Journal:
                 kept = f", and is now {files.set_aside(path)}" if path.exists() else ""
                 say(f"note: {path} is missing or damaged{kept}; the best from here on takes its place")
             return math.inf
-        return min(self._bpb(self.val, order, model) for order in self.orders)
+        return min(self._val_bpb(order, model) for order in self.orders)
 
     def _reported(self, order: Order, stride: int, context: int = 0) -> dict[str, Any]:
         """The scores of all of val and a sample of train, by default at the run's own context."""
@@ -204,7 +208,7 @@ class Journal:
         orders += [order for order in self.orders if order not in orders]
         scores = []
         for order in orders:
-            scores.append(self.stats.best_bpb if self.orders == [order] else self._bpb(self.val, order))
+            scores.append(self.stats.best_bpb if self.orders == [order] else self._val_bpb(order))
             name = f"the stack x{stacks.index(order) + 1}" if order in stacks else programs.show(order)
             say(f"  {scores[-1]:.4f}  depth {len(order):<3} {name}")
         return orders[int(np.argmin(scores))], [s for o, s in zip(orders, scores, strict=True) if o in stacks]
@@ -215,7 +219,8 @@ class Journal:
             return
         cfg, clock, best = self.cfg, time.perf_counter(), stored.read(self.folder / "best.pt")
         self.training.ema.load_state_dict(best["model"])
-        say(f"best checkpoint: step {best['step']}. Val bpb by order (static, stride {cfg.block_size}):")
+        how = scoring.sliding(cfg, self.stride, self.context)
+        say(f"best checkpoint: step {best['step']}. Val bpb by order (static, {how}):")
         order, by_loops = self._choose_order()
         files.write_atomically(self.folder / "best.pt", stored.to_bytes(best | {"order": order, "finished": True}))
 

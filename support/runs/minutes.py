@@ -106,10 +106,11 @@ def _scoring_seconds(training: Any) -> tuple[float, float]:
         idx, clock = torch.zeros(1, seen, dtype=torch.long, device=training.device), time.perf_counter()
         model.predict(model.wte(idx), idx, stride).sum().item()
         reporting = token + (time.perf_counter() - clock) / stride
-    ending = choosing * sampled + reporting * len(val) + overlapping * of_train
+    fine_tuning = cfg.init_from != "scratch"
+    if fine_tuning:  # every score of val is then as the reported one
+        sampled = round(sampled * reporting / token)
+    each, report = sum(during) * sampled + during[0] * of_train, reporting * len(val) + overlapping * of_train
+    ending = choosing * sampled + report + (each + report if fine_tuning else 0)  # the parent is scored too
     if scoring.compares_with_post(cfg.dataset, cfg.block_size, training.data.meta["val_bytes"]):
         ending += token * (len(val) + of_train)
-    each = sum(during) * sampled + during[0] * of_train
-    if cfg.init_from != "scratch":  # the weights that it starts from are scored too, in both ways
-        ending += each + reporting * len(val) + overlapping * of_train
     return each, ending
