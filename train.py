@@ -25,8 +25,7 @@ import spectral
 from model import GPT
 from settings import Config
 from support import cli, configurator, costs, hardware, ranks
-from support.net.additions import disagreement
-from support.net.muon import Muon
+from support.net import additions, muon
 from support.runs import minutes, source, start, stored
 from support.runs.journal import Journal, Stats
 from support.text.dataset import Dataset, epoch_windows, random_windows, spread
@@ -92,7 +91,7 @@ def losses(model: GPT, idx: Tensor, targets: Tensor, order: list[int], cfg: Conf
     terms = {"loss": loss}
     if cfg.consistency:  # not the post's: a second pass, with its own dropout and order, should agree with the first
         other_logits, other_loss = model(idx, targets, second_order(cfg, step))
-        terms["kl"] = disagreement(logits, other_logits)
+        terms["kl"] = additions.disagreement(logits, other_logits)
         terms["loss"] = (loss + other_loss) / 2 + cfg.consistency * terms["kl"]
     return terms
 
@@ -108,7 +107,7 @@ def make_optimizers(model: GPT, cfg: Config, dtype: str) -> list[torch.optim.Opt
     ]
     precision = torch.bfloat16 if dtype == "bfloat16" else torch.float32
     return [
-        Muon([p for p in params if p in matrices], cfg.muon_lr, cfg.weight_decay, precision),
+        muon.Muon([p for p in params if p in matrices], cfg.muon_lr, cfg.weight_decay, precision),
         torch.optim.AdamW(groups, cfg.learning_rate, (0.9, 0.95), weight_decay=cfg.weight_decay, fused=True),
     ]
 

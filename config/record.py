@@ -1,4 +1,4 @@
-# record_cpu.py's recipe, for ten minutes of an H100 and the post's 10.5M parameters. It aims at 1.48 bpb, static.
+# record_cpu.py's recipe, for ten minutes of an H100 and the post's 10.5M parameters.
 # NOT RUN: no GPU has tried or tuned these values.
 scale = "full"
 dataset = "shakespeare_gpt4_4096"

@@ -74,7 +74,7 @@ def test_the_three_examples_train_together(toy, code):
     done = script(code / "train.py", "widening.py", *TINY, "--gate", "--out_dir=run")
     assert done.returncode == 0, done.stderr
     assert all(abs(load("run/best.pt")["model"][f"blocks.{i}.gate"] - 1) > 1e-3 for i in range(3))
-    assert runlog.read(Path("run"))[-1]["kl"] > 0
+    assert runlog.read(Path("run"))[-1]["early"] > 0
     with pytest.raises(InputError, match=r"keys that this code lacks \(gate\)"):
         checkpoint.load_run("run")
 

@@ -98,8 +98,8 @@ def load(out: Path, scale: str) -> Rows:
         found[name] = seeds
         if mixed := [records.view(r, r["ensemble"]) for r in seeds if "ensemble" in r]:
             found[f"ensemble-{name}".replace(f"-{ENSEMBLE_OF}", "")] = mixed
-    if scale == "full" and not found.keys() - ROWS.keys():  # this is the post's table, so show what is lacking
-        found = {name: [] for name in ROWS} | found
+    if scale == "full":  # this is the post's table, so show what is lacking
+        found |= {name: [] for name in ROWS.keys() - map(_stem, found)}
     place = {name: i for i, name in enumerate(ROWS)}
     in_order = sorted(found, key=lambda name: place.get(_stem(name), len(place)))
     return {name: [records.as_post(record) or record for record in found[name]] for name in in_order}
@@ -146,7 +146,7 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
     }
 
 
-def _labelled(rows: Rows) -> Rows:
+def labelled(rows: Rows) -> Rows:
     labels = _labels(rows)
     return {labels.get(name, name): seeds for name, seeds in rows.items()}
 
@@ -168,11 +168,11 @@ def blocks(out: Path) -> dict[str, str]:
     found = {}
     for scale in SCALES:
         rows = load(out, scale)
-        lines, labelled = [cells(name, rows) for name in rows], _labelled(rows)
+        lines, named = [cells(name, rows) for name in rows], labelled(rows)
         text = table(lines, [column for column in columns if any(column in line for line in lines)])
-        notes = _shared_flags(rows) + _caveats(labelled) + machines(labelled)
+        notes = _shared_flags(rows) + _caveats(named) + machines(named)
         found[f"table {scale}"] = text + notes if rows else f"Scale {scale}: not run."
-        found[f"figures {scale}"] = "\n\n".join(f"![{n}](figures/{scale}-{n}.png)" for n in figures.plan(labelled))
+        found[f"figures {scale}"] = "\n\n".join(f"![{n}](figures/{scale}-{n}.png)" for n in figures.plan(named))
     return found
 
 
@@ -198,7 +198,7 @@ def write(out: Path) -> None:
     for scale in SCALES:
         if any((rows := load(out, scale)).values()):
             print(f"\nScale: {scale}\n\n{found[f'table {scale}']}\n")
-            figures.draw(_labelled(rows), out / "figures", scale)
+            figures.draw(labelled(rows), out / "figures", scale)
     print(f"wrote {page}, and its figures in {out / 'figures'}")
 
 
