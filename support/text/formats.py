@@ -15,7 +15,8 @@ _TABLES, _JSON = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
 _STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _ROLES, _CONTENTS = ("role", "from", "speaker"), ("content", "value", "text")
 _LETTER = re.compile(r"[^\W\d_]")
-_LABEL = re.compile(r"\s*[!-~]*\s*")  # an id, a link or a class: one word of ASCII
+_LINK = re.compile(r"\s*\w+://\S*\s*")
+_LABEL = re.compile(r"\s*[!-~]*\s*")  # an id or a class: one word of ASCII
 _LONGEST_NAME = 100  # characters; a longer cell is no header
 _HEAD_ROWS, _TITLE_ROWS = 100, 10  # that tell a table's layout, and that may stand above its header
 
@@ -60,7 +61,7 @@ def _text_fields(rows: list[Row], names: list[str]) -> list[str]:
     worded, prose = set[str](), set[str]()
     for _, row in rows:
         for name in row.keys() - prose:
-            if (text := _as_text(row[name])) and _LETTER.search(text):
+            if (text := _as_text(row[name])) and _LETTER.search(text) and not _LINK.fullmatch(text):
                 worded.add(name)
                 if not _LABEL.fullmatch(text.replace("\n", "") if isinstance(row[name], list) else text):
                     prose.add(name)
@@ -188,5 +189,5 @@ def _layout(text: str, path: Path, field: str | None) -> tuple[str, int, list[st
             if named or (wordy and max(map(len, names)) <= _LONGEST_NAME and fit >= 0.5 and not unsplit):
                 found.append(((named, width and fit >= 0.5, width, -i, fit), delimiter, line, names))
     if not found:
-        raise InputError(f"{path} has no row that names its columns; add one, or give --raw to take it as it stands")
+        raise InputError(f"{path} has no header that names the columns of rows below it; add one, or give --raw to take it as it stands")
     return max(found)[1:]
