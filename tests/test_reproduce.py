@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, fit, load, result
+from conftest import ROOT, TINY, fit, load, result, toy_text
 
 import bench
 import checkpoint
@@ -400,3 +400,43 @@ def test_compare_shows_what_differs_and_pairs_only_what_it_may(toy, capsys):
     for args, cause in (["a", "a"], "only one run"), (["a", "missing"], "not a run's folder"):
         with pytest.raises(InputError, match=cause):
             compare.main(args)
+
+
+def test_at_full_scale_the_four_telling_rows_train_first_and_any_subset_makes_a_table(monkeypatch):
+    planned = reproduce.plan([], None, [], ["--scale=full"], Path("out"))
+    first = ["baseline", "shuffle", "baseline_decay", "loop"]
+    assert [job.record.stem for job in planned[:4]] == [f"{row}-seed1" for row in first]
+    assert planned[2].cfg.weight_decay == 3 * planned[0].cfg.weight_decay
+    assert "baseline_decay" not in [job.name for job in reproduce.plan([], None, [], ["--scale=cpu"], Path("out"))]
+
+    stages = []
+    monkeypatch.setattr(jobs._Task, "start", lambda task: stages.append(task.stage))
+    monkeypatch.setattr(jobs, "_POLL_SECONDS", 0)
+    jobs.run(planned, ["cpu"], 1, float("inf"))
+    assert stages == ["train"] * len(planned) + ["score"] * len(planned)
+
+    hour = records.read(ROOT / "docs/records/cpu/record/record_hour-seed1.json")
+    for done in ["loop"], ["loop", "my_idea"], ["loop", "my_idea", "baseline"]:
+        records.write(Path(f"out/records/full/{done[-1]}-seed1.json"), hour)
+        text = report.blocks(Path("out"))["table full"]
+        assert text.count("not run") == len(report.ROWS.keys() - done)
+        assert re.search(r"`loop`.*\| 1024, 1024 \|.*\| 1.5120 \|.*\| 1.5842 \| -0.072\d \|", text)
+
+
+@pytest.mark.slow
+def test_a_full_scale_row_goes_through_a_stop_and_a_resume_to_its_record_and_page():
+    """At the post's width and context."""
+    Path("in").mkdir()
+    for split, lines in ("train", 45), ("val", 3), ("test", 3):
+        Path(f"in/{split}.txt").write_bytes(toy_text(lines, seed=len(split)).encode())
+    prepare.main(["--input", "in", "--vocab_size", "256"])
+    args = "baseline_decay --seeds=1 --scale=full --dataset=in --max_iters=2 --batch_size=1 --compile=False".split()
+    reproduce.main([*args, "--device=cpu", "--hours=1e-4"])
+    (run,) = Path("runs/results").iterdir()
+    assert load(run / "ckpt.pt")["step"] == 1 and not Path("results/records").exists()
+    reproduce.main([*args, "--device=cpu"])
+    (saved,) = map(records.read, Path("results/records/full").iterdir())
+    assert (saved["config"]["n_embd"], saved["context"]) == (320, 1024) and "probe" in saved
+    assert "resuming at step 1" in (run / "output.txt").read_text()
+    page = Path("results/results.md").read_text("utf-8")
+    assert f"{saved['test_bpb']:.4f}" in page and page.count("not run |") == 8 and "max_iters=2" in page
