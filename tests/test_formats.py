@@ -98,7 +98,7 @@ def test_a_chats_turns_follow_their_roles(role, content):
         ("a.csv", table(), "--field words", "no one field named 'words'.*Lyrics"),
         ("a.csv", "n,text\n1,a b\n2,a, b\n3,c d\n", "", "a.csv, line 3 has 3 cells"),
         ("a.csv", 'n,text\n1,"a\nb"\n2,"c d\n3,e f\n', "", "a.csv, line 4 has a quote"),
-        ("a.csv", "1,a b\n2,c d\n", "", "no header that names the columns"),
+        ("a.csv", "1,a b\n2,c d\n", "", "no header above its rows"),
         ("a.csv", "link,text\nhttp://a.b/c,\nhttp://a.b/d,\n", "", "no text field"),
         ("a.json", '[\n{"t": "a b"},\n{"t": oops}\n]', "", "a.json, line 3 is not whole JSON"),
         ("a.json", '[\n{"t": "a b"},\n{"u": 1}\n]', "", "a.json, line 3 has no text in 't'"),

@@ -189,7 +189,5 @@ def _layout(text: str, path: Path, field: str | None) -> tuple[str, int, list[st
             if named or (wordy and max(map(len, names)) <= _LONGEST_NAME and fit >= 0.5 and not unsplit):
                 found.append(((named, width and fit >= 0.5, width, -i, fit), delimiter, line, names))
     if not found:
-        raise InputError(
-            f"{path} has no header that names the columns of rows below it; add one, or give --raw to take it as it stands"
-        )
+        raise InputError(f"{path} has no header above its rows; add one, or give --raw to take it as it stands")
     return max(found)[1:]
