@@ -116,6 +116,27 @@ def study() -> dict[str, str]:
     }
 
 
+# Scarce text
+
+
+def scarce() -> dict[str, str]:
+    rows, trigram, lines = load("scarce"), note("scarce_ngram"), []
+    for name, seeds in rows.items():
+        line = {"row": f"`{name}`"} | keys(seeds[0], "weight_decay dropout max_iters")
+        for split in "train", "val":
+            line[f"last {split}"] = f"{np.mean([record['curve'][-1][f'{split}_bpb'] for record in seeds]):.2f}"
+        lines.append(line | scores(seeds, ("val", "test")))
+    lines.append({"row": f"Kneser-Ney {trigram['n']}-gram"} | scores([trigram], ("val", "test")))
+    gaps = contrasts(rows, ["shuffle baseline_tuned", "loop baseline_tuned", "shuffle loop"])
+    search = listing(load("scarce/search"), "weight_decay dropout max_iters")
+    return {"scarce": f"{table(lines, rows)}\n\n{gaps}", "scarce search": search}
+
+
+def draw_scarce() -> None:
+    rows, names = load("scarce"), {"baseline": "stack", "shuffle": "shuffling", "baseline_tuned": "stack, tuned"}
+    figures.draw_runs({label: rows[name][0] for name, label in names.items()}, DOCS / "figures/scarce.png")
+
+
 # The ladder, and the search for the record
 
 
@@ -217,6 +238,23 @@ def pieces() -> str:
     return table(lines, rows)
 
 
+def fine_tuning() -> dict[str, str]:
+    def listed(rows: Rows) -> str:
+        lines = []
+        for (record,) in sorted(rows.values(), key=lambda row: (row[0]["dataset"], row[0]["val_bpb"])):
+            parent = record["parent"]
+            line = {"text": record["dataset"], "from": Path(record["config"]["init_from"]).name}
+            line |= keys(record, "muon_lr weight_decay max_iters") | {"best step": str(record["best_step"])}
+            line |= {
+                "minutes": f"{report.minutes(record):.1f}",
+                "parent's val": f"{parent['val_bpb']:.4f}" if parent else "",
+            }
+            lines.append(line | scores([record], ("val",)))
+        return table(lines, rows)
+
+    return {"fine-tuning search": listed(load("fine_tuning/search")), "fine-tuning": listed(load("fine_tuning"))}
+
+
 def explained() -> str:
     rows, lines = load("explain"), []
     for name, (record,) in rows.items():
@@ -244,7 +282,7 @@ def whole_runs() -> str:
 
 def blocks() -> dict[str, str]:
     """The text for each marker."""
-    found = report.blocks(DOCS) | study() | ladder()
+    found = report.blocks(DOCS) | study() | scarce() | ladder() | fine_tuning()
     found["search"] = against_controls(load("search"), {})
     found["benchmarks"] = "\n\n".join(report.benchmark(note(path.stem)) for path in sorted(RECORDS.glob("bench-*")))
     for maker in against_the_post, record_scores, other_texts, pieces, explained, whole_runs:
@@ -258,6 +296,7 @@ def main() -> None:
         page.write_bytes(report.fill(page.read_text("utf-8"), found).encode())
     for scale in report.SCALES:
         figures.draw(report.labelled(report.load(DOCS, scale)), DOCS / "figures", scale)
+    draw_scarce()
     draw_ladder()
 
 
