@@ -35,5 +35,5 @@ _epochs = min(max_epochs, _work * 3e11 / _parameters / _tokens)
 dropout, attn_dropout = round(min(0.15, max(0, 0.0125 * (_epochs - 2))), 2), 0.0
 weight_decay = round(0.1 + 0.04 * _epochs, 2)
 
-if init_from not in ("scratch", "resume"):  # at the rates and decay above, it would forget what its parent knew
-    muon_lr, learning_rate, weight_decay, max_epochs = 0.001, 0.0008, 0.1, 15
+if init_from not in ("scratch", "resume"):  # at the rates above, it would forget what its parent knew
+    muon_lr, learning_rate, max_epochs = 0.001, 0.0008, 15
