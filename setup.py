@@ -19,7 +19,7 @@ class BuildAsPackage(build_py):
         self.force = True
         super().run()
         package = Path(self.build_lib, "layershuffle")
-        (package / "setup.py").unlink()
+        (package / "setup.py").unlink(missing_ok=True)
         (package / "__init__.py").write_text('"""from layershuffle import checkpoint, train"""\n')
         for path in package.rglob("*.py"):
             code = path.read_text("utf-8")
