@@ -21,7 +21,8 @@ def test_every_table_is_that_of_the_records():
 
 def test_every_link_leads_somewhere():
     for path in BUILD["PAGES"]:
-        for link in re.findall(r"\]\((?!http)(.*?)\)", path.read_text("utf-8")):
+        prose = re.sub("```.*?```", "", path.read_text("utf-8"), flags=re.S)
+        for link in re.findall(r"\]\((?!http)(.*?)\)", prose):
             file, _, anchor = link.partition("#")
             assert (path.parent / file).exists(), (path, link)
             if anchor:
