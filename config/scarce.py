@@ -1,6 +1,6 @@
 # So little text that the stack learns it by heart. Name it after a method: config/shuffle.py config/scarce.py
 train_tokens = 12_500
 max_iters, warmup_iters = 300, 15
-weight_decay, dropout = 5.0, 0.1  # shuffling's best; docs/results.md has the stack's
+weight_decay, dropout = 5.0, 0.1  # the best of a search; see docs/results.md
 eval_interval, eval_tokens = 15, 16_384  # often enough to catch an early best
 compile = False  # it would take longer than it saves

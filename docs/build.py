@@ -127,13 +127,13 @@ def scarce() -> dict[str, str]:
             line[f"last {split}"] = f"{np.mean([record['curve'][-1][f'{split}_bpb'] for record in seeds]):.2f}"
         lines.append(line | scores(seeds, ("val", "test")))
     lines.append({"row": f"Kneser-Ney {trigram['n']}-gram"} | scores([trigram], ("val", "test")))
-    gaps = contrasts(rows, ["shuffle baseline_tuned", "loop baseline_tuned", "shuffle loop"])
+    gaps = contrasts(rows, ["shuffle baseline", "shuffle baseline_tuned", "shuffle loop"])
     search = listing(load("scarce/search"), "weight_decay dropout max_iters")
     return {"scarce": f"{table(lines, rows)}\n\n{gaps}", "scarce search": search}
 
 
 def draw_scarce() -> None:
-    rows, names = load("scarce"), {"baseline": "stack", "shuffle": "shuffling", "baseline_tuned": "stack, tuned"}
+    rows, names = load("scarce"), {"baseline": "stack", "shuffle": "shuffling"}
     figures.draw_runs({label: rows[name][0] for name, label in names.items()}, DOCS / "figures/scarce.png")
 
 
