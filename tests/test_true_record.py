@@ -194,7 +194,9 @@ def test_a_hang_up_saves_and_stops_unless_under_nohup(toy, monkeypatch):
 def test_closing_the_terminal_loses_no_step(toy):
     ours, theirs = os.openpty()
     command = [sys.executable, ROOT / "train.py", *TINY, "--max_iters=9999", "--eval_interval=9999", "--out_dir=run"]
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
+        signal.signal(signal.SIGHUP, before)
         os.close(theirs)
         while len(runlog.read(Path("run"))) < 3:
             os.read(ours, 4096)
