@@ -193,6 +193,7 @@ def test_a_hang_up_saves_and_stops_unless_under_nohup(toy, monkeypatch):
 @pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 def test_closing_the_terminal_loses_no_step(toy):
     ours, theirs = os.openpty()
+    subprocess.run(["stty", "rows", "24", "cols", "80"], stdin=theirs, check=True)  # with no size, it shows no bar
     command = [sys.executable, ROOT / "train.py", *TINY, "--max_iters=9999", "--eval_interval=9999", "--out_dir=run"]
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
