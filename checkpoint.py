@@ -34,7 +34,7 @@ def build_model(cfg: Config, tokenizer: Tokenizer) -> GPT:
     vars(config).update(asdict(cfg), vocab_size=tokenizer.vocab_size, attn_dropout=cfg.attention_dropout())
     model = GPT(config)
     if isinstance(model.wte, additions.RichEmbedding):
-        model.wte.spell(tokenizer.encoding.decode_tokens_bytes(range(tokenizer.vocab_size)))
+        model.wte.spell(tokenizer.by_id)
     return model
 
 

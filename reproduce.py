@@ -155,7 +155,7 @@ def _adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
     for split in splits:
         tokens, clock = data.tokens(split), time.perf_counter()
         starts = [work["start"] for work in data.meta[f"{split}_works"]]
-        bits = adapt.adaptive_bits(run.model, tokens, run.order, stride, starts, context)
+        bits = adapt.adaptive_bits(run.model, tokens, run.order, stride, starts, context, run.tokenizer)
         found |= scoring.summary(split, bits, tokens, run.tokenizer)
         found[f"{split}_seconds"] = time.perf_counter() - clock
     return found

@@ -1,7 +1,8 @@
 """Adaptive prediction, for evaluate.py --adapt: a model learns from the held-out text that it has already scored.
 
 It does so in two ways. A neural cache recalls which tokens followed similar hidden states, and dynamic
-evaluation takes a gradient step on each stretch of text once that has been predicted.
+evaluation takes a gradient step on each stretch of text once that has been predicted. A model with an n-gram
+has its training text at hand, and bytewise.py then adds a third.
 """
 
 import copy
@@ -15,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.net import reuse, scoring
+from support.net import bytewise, reuse, scoring
+from support.text.tokenizer import Tokenizer
 
 CACHE_TOKENS = 65_536  # more than any play; beyond it, the oldest are forgotten
 CACHE_SHARPNESS = 20.0  # multiplies the cosine between hidden states
@@ -66,15 +68,26 @@ def predictions(
 
 
 def adaptive_bits(
-    model: Any, tokens: np.ndarray, order: list[int] | None, stride: int, starts: list[int], context: int = 0
+    model: Any,
+    tokens: np.ndarray,
+    order: list[int] | None,
+    stride: int,
+    starts: list[int],
+    context: int = 0,
+    tokenizer: Tokenizer | None = None,
 ) -> np.ndarray:
     """Each token's bits, from a model that learns as it goes, and begins afresh at each of `starts`."""
     bits = np.zeros(len(tokens), np.float32)
+    speller = bytewise.Speller(tokenizer.by_id, model.ngram.tokens) if tokenizer and model.ngram else None
     for start, end in itertools.pairwise([*starts, len(tokens)]):
         done = max(start, 1)
         work = tokens[done - 1 : end]  # one token of the last work, so that this one's first is scored too
         spans = scoring.spans(model, order, len(work), stride, context)
-        for probs, targets in predictions(model, work, order, spans):
+        predicted = predictions(model, work, order, spans)
+        if speller:
+            bits[done:end] = speller.bits(work, (probs for probs, _ in predicted))
+            continue
+        for probs, targets in predicted:
             bits[done : done + len(targets)] = -probs.gather(1, targets[:, None])[:, 0].log2().cpu().numpy()
             done += len(targets)
     return bits

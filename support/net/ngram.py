@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from support.text.dataset import spread
 
-_MOST_TOKENS = 2**21  # that are counted, from across the text; each takes 8 bytes of a checkpoint
+_MOST_TOKENS = 2**21  # that are counted, from across the text; a checkpoint holds them, for --adapt too
 _LEAST_DISCOUNT = 0.1  # so that no token is ruled out
+_SHARPENING = 1 / 3  # of the share: the mean of two distributions is flatter than the text
 _BITS = 16  # of a token. An n-gram is one uint64 that ends in its last token, so n is at most 4.
 
 
@@ -44,18 +45,18 @@ class Ngram(nn.Module):
     def __init__(self, vocab_size: int, share: float, n: int = 4) -> None:
         super().__init__()
         self.vocab_size, self.share, self.n = vocab_size, share, n
-        self.set_extra_state(torch.zeros(0, dtype=torch.long))
+        self.set_extra_state(torch.zeros(0, dtype=torch.int16))
 
     def count(self, tokens: np.ndarray) -> None:
-        grams = np.sort(_pack(spread(tokens, _MOST_TOKENS), self.n)[self.n - 1 :])
-        self.set_extra_state(torch.from_numpy(grams.view(np.int64)))
+        self.set_extra_state(torch.from_numpy(spread(tokens, _MOST_TOKENS).astype(np.int16)))
 
     def get_extra_state(self) -> Tensor:
-        return self.grams
+        return torch.from_numpy(self.tokens.view(np.int16))
 
     def set_extra_state(self, state: Tensor) -> None:
         """A shorter n-gram counts once for each token that it has been seen to follow."""
-        self.grams, self.levels = state, [Level(state.numpy().view(np.uint64))]
+        self.tokens = state.cpu().numpy().view(np.uint16)
+        self.levels = [Level(_pack(self.tokens, self.n)[self.n - 1 :] if len(state) else np.zeros(0, np.uint64))]
         for n in range(self.n - 1, 0, -1):
             self.levels.insert(0, Level(self.levels[0].grams % 2 ** (_BITS * n)))
         _, tokens, probs = self.levels[0].shares(np.zeros(1, np.uint64), rest := np.ones(1))
@@ -79,4 +80,5 @@ class Ngram(nn.Module):
         """The logits of the mixture. In training the net is left to itself, since the n-gram knows train by heart."""
         if self.training:
             return logits
-        return logits.softmax(-1).lerp(self.probs(idx, logits.size(1)).type_as(logits), self.share).log()
+        mixture = logits.softmax(-1).lerp(self.probs(idx, logits.size(1)).type_as(logits), self.share)
+        return (1 + _SHARPENING * self.share) * mixture.log()

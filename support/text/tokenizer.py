@@ -36,7 +36,7 @@ class Tokenizer:
         self.spec = spec
         ranks = {base64.b64decode(token): i for i, token in enumerate(spec["tokens"])}
         self.encoding = tiktoken.Encoding("bpe", pat_str=spec["pattern"], mergeable_ranks=ranks, special_tokens={})
-        self.vocab_size = len(ranks)
+        self.by_id, self.vocab_size = list(ranks), len(ranks)
         self.token_bytes = np.array([len(token) for token in ranks])
 
     @classmethod

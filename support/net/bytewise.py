@@ -1,0 +1,134 @@
+"""Statistics below the token, for evaluate.py --adapt.
+
+A token is read as a row of choices: each of its bytes, and then its end. The model's distribution over tokens gives
+every choice a probability. A small net corrects that, by how often each byte has followed the same few bytes or words,
+in train and in the work so far. It starts as no correction, and learns from the choices that it has scored.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_END = 256  # the choice that ends a token
+_BYTES = np.arange(256, dtype=np.uint64)
+_ORDERS = (1, 2, 3, 4, 5, 6, 8, 12)  # bytes of context
+_WIDTH, _RATE, _RATE_STEPS, _STEP_TOKENS = 64, 0.02, 20, 32
+_SLOTS = 2**26
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+_PAIRS = np.random.default_rng(0).integers(2**64, size=(256, 256), dtype=np.uint64)
+
+
+def _contexts(text: np.ndarray) -> Iterator[np.ndarray]:
+    """For each kind of context, a hash of what stands before each byte, and before the end."""
+
+    def after_last(marked: np.ndarray) -> np.ndarray:
+        return np.maximum.accumulate(np.append(0, marked * np.arange(1, len(text) + 1)))
+
+    recent, padded = np.zeros(len(text) + 1, np.uint64), np.pad(text, (max(_ORDERS), 0))
+    for n in range(1, max(_ORDERS) + 1):
+        recent = (recent + padded[max(_ORDERS) - n :][: len(recent)] + 1) * _MIX
+        if n in _ORDERS:
+            yield recent
+
+    lower = np.frombuffer(text.tobytes().lower(), np.uint8)
+    letters = np.pad(lower * ((lower >= ord("a")) & (lower <= ord("z")) | (lower > 127)), (1, 0))  # the rest are 0
+    sums = np.pad(_PAIRS[letters[:-1], letters[1:]].cumsum(), (1, 0))
+    word = sums - sums[after_last(letters[1:] == 0)]  # so far, in any case
+    last_end = (after_last((letters[:-1] > 0) & (letters[1:] == 0)) - 1).clip(0)
+    column = (np.arange(len(word)) - after_last(text == ord("\n"))).astype(np.uint64)
+    so_far = np.where(letters > 0, word, padded[-len(word) :])  # between words, the byte before
+    for kind, beside in enumerate([0 * word, word[last_end], word[last_end[last_end]]]):  # no word, and the two before
+        yield ((so_far + kind) * _MIX + beside + 1) * _MIX
+    yield ((2 * column + (letters > 0)) * _MIX + 1) * _MIX
+
+
+class Counts:
+    """A hash table of counts up to 255. The high byte of a slot says whose count it is, and a newcomer takes over."""
+
+    def __init__(self) -> None:
+        self.table = np.zeros(_SLOTS, np.uint16)
+
+    def __getitem__(self, keys: np.ndarray) -> np.ndarray:
+        counts = self.table[keys % _SLOTS] ^ self._tag(keys)
+        return counts * (counts < 256)
+
+    def __setitem__(self, keys: np.ndarray, counts: np.ndarray) -> None:
+        self.table[keys % _SLOTS] = self._tag(keys) | counts.clip(max=255)
+
+    def _tag(self, keys: np.ndarray) -> np.ndarray:
+        return (keys >> 56 << 8).astype(np.uint16)
+
+
+class Speller:
+    def __init__(self, pieces: list[bytes], train: np.ndarray) -> None:
+        """`pieces` holds each token's bytes."""
+        self.pieces, self.counts, text = pieces, Counts(), self._text(pieces, train)
+        for context in _contexts(text):
+            keys, counts = np.unique(context[:-1] + text, return_counts=True)
+            self.counts[keys] = counts
+        below = defaultdict(list)
+        for token, piece in enumerate(pieces):
+            for length, choice in enumerate([*piece, _END]):
+                below[piece[:length]].append((token, choice))
+        # For each beginning that leaves a choice: the tokens that begin so, and how each goes on.
+        self.forks = {start: np.array(found).T for start, found in below.items() if len(found) > 1}
+
+    @staticmethod
+    def _text(pieces: list[bytes], tokens: np.ndarray) -> np.ndarray:
+        return np.frombuffer(b"".join(pieces[token] for token in tokens.tolist()), np.uint8)
+
+    def bits(self, work: np.ndarray, predictions: Iterable[Tensor]) -> np.ndarray:
+        """The bits of work[1:], from the model's distributions for them. The counts are left as they were found."""
+        text, at = self._text(self.pieces, work), len(self.pieces[work[0]])
+        contexts = np.stack(list(_contexts(text)), axis=1)
+        slots = (contexts[:-1] + text[:, None]) % _SLOTS
+        before, mixer = self.counts.table[slots], Mixer(contexts.shape[1])
+        bits, done = np.zeros(len(work) - 1), 0
+        for rows in (part for probs in predictions for part in probs.cpu().split(_STEP_TOKENS)):
+            found = []
+            for probs in rows.numpy():
+                piece = self.pieces[work[done + 1]]
+                for length, choice in enumerate([*piece, _END]):
+                    if piece[:length] in self.forks:
+                        tokens, choices = self.forks[piece[:length]]
+                        counts = self.counts[contexts[at, :, None] + _BYTES]
+                        found.append((done, np.bincount(choices, probs[tokens], _END + 1), counts, length, choice))
+                    if choice != _END:
+                        self.counts[contexts[at] + choice] += 1
+                        at += 1
+                done += 1
+            places, *columns = map(np.array, zip(*found, strict=True))
+            np.add.at(bits, places, mixer.bits(*(torch.from_numpy(column).float() for column in columns)))
+        self.counts.table[slots] = before
+        return bits
+
+
+class Mixer:
+    def __init__(self, kinds: int) -> None:
+        inputs, rng = 2 * kinds + 3, torch.Generator().manual_seed(0)
+        self.hidden = ((2 * torch.rand(inputs + 1, _WIDTH, generator=rng) - 1) / math.sqrt(inputs)).requires_grad_()
+        self.out = torch.zeros(inputs + 1 + _WIDTH, requires_grad=True)
+        self.optimizer, self.steps = torch.optim.Adam([self.hidden, self.out], betas=(0.8, 0.99), fused=True), 0
+
+    def bits(self, mass: Tensor, counts: Tensor, lengths: Tensor, chosen: Tensor) -> np.ndarray:
+        """Score N choices, and then learn from them. `mass` (N, 257) is the model's, and `counts` (N, kinds, 256)."""
+        logits = (mass / mass.sum(-1, keepdim=True)).log()
+        rows, choices = mass.nonzero().T
+        ending = counts @ (mass[:, :_END, None] == 0).float()  # a byte that cannot go on this token speaks for its end
+        seen, totals = torch.cat([counts, ending], dim=-1)[rows, :, choices], counts.sum(-1)[rows]
+        rest = [logits[rows, choices] / 4, lengths[rows] == 0, choices == _END, torch.ones(len(rows))]
+        x = torch.cat([seen > 0, 2 * seen / (totals + 1), torch.stack(rest, dim=-1)], dim=-1)
+        corrections = torch.cat([x, F.relu(x @ self.hidden)], dim=-1) @ self.out
+        logits = logits.index_put((rows, choices), corrections, accumulate=True)
+        nats = F.cross_entropy(logits, chosen.long(), reduction="none")
+        self.optimizer.param_groups[0]["lr"] = _RATE / math.sqrt(1 + self.steps / _RATE_STEPS)
+        self.optimizer.zero_grad()
+        nats.sum().backward()
+        self.optimizer.step()
+        self.steps += 1
+        return nats.detach().numpy() / math.log(2)
