@@ -198,7 +198,7 @@ def compile_parts(model: Any, device: torch.device) -> bool:
     options: dict[str, Any] = {"dynamic": False, "options": {"fallback_random": device.type == "cpu"}}
     for block in model.blocks:  # they share one graph
         block.compile(**options)
-    for name in "predict", "loss":
+    for name in ["predict"] if model.pointer else ["predict", "loss"]:  # a pointer's loss is two cheap sums
         setattr(model, name, types.MethodType(torch.compile(getattr(type(model), name), **options), model))
     return True
 

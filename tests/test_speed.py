@@ -9,13 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ADDED, ROOT, TINY, fit, load, script, take_step, tiny_trainer
+from conftest import ADDED, ROOT, TINY, fit, load, random_model, script, take_step, tiny_trainer
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 import checkpoint
-from support import costs
+from model import GPT
+from support import costs, hardware
 from support.costs import window_bytes
+from support.net import voted
 from support.net.kernels import attend
 from support.runs import log as runlog
 
@@ -29,7 +31,7 @@ def gradients(trainer):
 @pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("flags", ["", "--spectral --shared_mlp --attn_dropout=0.1", ADDED])
-def test_fifty_programs_share_three_graphs_and_match_the_plain_path(toy, flags):
+def test_fifty_programs_share_a_few_graphs_and_match_the_plain_path(toy, flags):
     torch.compiler.reset()
     fast, plain = (tiny_trainer("--program=shuffle", f"--compile={on}", *flags.split()) for on in (True, False))
     counters.clear()
@@ -37,7 +39,54 @@ def test_fifty_programs_share_three_graphs_and_match_the_plain_path(toy, flags):
         plain.model.load_state_dict(fast.model.state_dict())
         torch.testing.assert_close(take_step(fast), take_step(plain))  # dropout is on: the masks match too
         assert (gradients(fast) - gradients(plain)).norm() < 1e-3 * gradients(plain).norm()
-    assert fast.compiled and counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
+    assert fast.compiled and counters["stats"]["unique_graphs"] == 3 - (flags == ADDED)
+    assert not counters["graph_break"]
+
+
+def in_place(logits):
+    logits[..., 5] -= 3
+    return logits
+
+
+def after_a_look(logits):
+    with torch.no_grad():
+        logits.argmax(-1)
+    return logits
+
+
+EDITS = [
+    lambda logits: logits,
+    lambda logits: 2 / (1 + logits.new_ones(())) * logits.clamp(max=1),
+    lambda logits: torch.stack([logits, logits.flip(0)]).mean(0) - logits.logsumexp(1, keepdim=True),
+    in_place,
+    after_a_look,
+]
+CASES = [(edit, part, False) for edit in EDITS for part in ("predict", "loss")]
+COMPILED = pytest.param(in_place, "predict", True, marks=[pytest.mark.slow, needs_compiler])
+
+
+@pytest.mark.parametrize("edit, part, compiled", [*CASES, COMPILED])
+def test_edits_to_a_pointers_logits_take_effect_in_training(monkeypatch, edit, part, compiled):
+    predict, loss, found = GPT.predict, GPT.loss, []
+    if part == "predict":
+        monkeypatch.setattr(GPT, part, lambda self, x, idx, last: edit(predict(self, x, idx, last)))
+    else:
+        monkeypatch.setattr(GPT, part, lambda self, logits, targets: loss(self, edit(logits), targets))
+    for training in True, False:  # only training puts the logits off
+        model = random_model(pointer=6, n_layer=1).train(training)
+        if compiled and training:
+            torch.compiler.reset()
+            assert hardware.compile_parts(model, torch.device("cpu"))
+        rows = torch.randint(8, (2, 13))
+        logits, value = model(rows[:, :-1], rows[:, 1:], [])
+        used = [model.wte.weight, model.pointer.qk.weight]
+        found.append([logits + 0, value, *torch.autograd.grad(value + logits.square().mean(), used)])
+    torch.testing.assert_close(*found)
+
+
+def test_a_pointers_own_loss_never_works_out_the_logits(toy, monkeypatch):
+    monkeypatch.setattr(voted, "add_up", None)
+    assert take_step(tiny_trainer(*ADDED.split()))[0].isfinite()
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from support.net.kernels import dropout, soft_cap
+from support.net.voted import Voted, add_up
 
 
 @dataclass(kw_only=True)
@@ -48,7 +49,7 @@ class Pointer(nn.Module):
     def add_votes(self, logits: Tensor, x: Tensor, idx: Tensor) -> Tensor:
         """Add each vote to its token's exp(logit). The soft cap keeps exp() from overflowing."""
         votes = self(x, logits.size(1))
-        return logits.exp().scatter_add(-1, idx[:, None].expand_as(votes), votes).log()
+        return (Voted.of if self.training else add_up)(logits.exp(), votes, idx[:, None].expand_as(votes))
 
 
 def attend_nearby(q: Tensor, k: Tensor, v: Tensor, p: float, window: int) -> Tensor:
