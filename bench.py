@@ -1,6 +1,7 @@
 """Time whole optimizer steps of the real training code: the default path against the plain one.
 
     python bench.py [--scale cpu|full] [--json]
+    python bench.py --quick shakespeare     # config/quick.py's model for a dataset, in place of the post's
 
 The plain path is the same maths with --compile=False, in float32 on a CPU. Each path has a process
 of its own, for its start-up time and peak memory. They take turns, on the same batches and orders.
@@ -56,6 +57,10 @@ def worker(cfg: Config, pipe: Connection) -> None:
         pipe.send({"seconds": seconds, "flops": flops, "memory": memory, "hardware": training.describe()})
 
 
+def plain_path(cfg: Config, device: torch.device) -> Config:
+    return replace(cfg, compile=False, dtype="auto" if device.type == "cuda" else "float32")
+
+
 def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict[str, dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
     pipes, startup = {}, {}
@@ -94,6 +99,7 @@ def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict
 def main(argv: list[str] | None = None) -> None:
     parser = cli.parser(__doc__)
     parser.add_argument("--scale", choices=["cpu", "full"], help="time only this scale (default: both)")
+    parser.add_argument("--quick", metavar="DATASET", help="time config/quick.py's model for this dataset")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each path takes (default: %(default)s)")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -104,18 +110,22 @@ def main(argv: list[str] | None = None) -> None:
     device = hardware.pick_device(args.device)
     flags = {"device": args.device, "dataset": "pydoc", "spectral_start": 0}  # speed does not depend on the text
     in_use = args.scale or resolve([], flags).scale
-    prepare.ensure("pydoc")
     peak = hardware.matmul_peak(device, hardware.pick_dtype("auto", device))
     result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
-    for scale in [args.scale] if args.scale else ["cpu", "full"]:
+    if args.quick:
+        cfg = resolve([cli.HERE / "config/quick.py"], flags | {"scale": in_use, "dataset": args.quick})
+        timed = race({"plain": plain_path(cfg, device), "default": cfg}, args.rounds, cfg.spectral_interval, peak)
+        result["rows"] = [{"scale": in_use, "program": "quick.py", "path": name} | row for name, row in timed.items()]
+        result["hardware"] = timed["default"]["hardware"]
+    for scale in [] if args.quick else [args.scale] if args.scale else ["cpu", "full"]:
+        prepare.ensure("pydoc")
         slow = scale == "full" and device.type != "cuda"
         for program in "stack", "shuffle":
             print(f"timing {program} at scale {scale}", file=sys.stderr)
             cfg = resolve([], flags | {"scale": scale, "program": program})
             if slow:
                 cfg.batch_size = SLOW_BATCH
-            plain = replace(cfg, compile=False, dtype="auto" if device.type == "cuda" else "float32")
-            paths = {"plain": plain, "default": cfg}
+            paths = {"plain": plain_path(cfg, device), "default": cfg}
             if (scale, program) == (in_use, "stack"):
                 paths["default + rescaler"] = replace(cfg, spectral=True)
             # A turn of ten steps holds one update of the rescaler's maps.

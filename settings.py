@@ -80,6 +80,7 @@ class Config:
     eval_order: str = key("", "score only this order, such as 0,1,1,5; by default the best of several on val")
     minutes: float = key(0.0, "time the machine, and set the steps so that the command takes this long", 0)
     max_epochs: float = key(0.0, "with minutes: take less time rather than more epochs than this; 0 is no limit", 0)
+    speed: float = key(0.0, "with minutes: the eager GFLOP/s that a config file sizes its model by; 0 times it", 0)
     eval_context: int = key(0, "tokens that the reported score may see; more than block_size needs a pointer", 0)
 
     def attention_dropout(self) -> float:
@@ -119,8 +120,13 @@ def in_use(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != getattr(Config, name, None)}
 
 
-def left_to_the_clock(cfg: Config, flags: dict[str, Any]) -> list[str]:
-    return [name for name in TIMED_KEYS if cfg.minutes and name not in flags]
+def left_to_the_clock(cfg: Config, files: list[Path], flags: dict[str, Any]) -> list[str]:
+    """The keys that depend on the machine: the steps, and whatever the files make of its speed."""
+    if not cfg.minutes:
+        return []
+    slow, fast = (asdict(resolve(files, flags | {"speed": cfg.speed or speed})) for speed in (1e-9, 1e9))
+    sized = [name for name in slow if slow[name] != fast[name]]
+    return [name for name in TIMED_KEYS if name not in flags] + ([] if sized == ["speed"] else sized)
 
 
 def experiment(values: dict[str, Any], by_clock: list[str]) -> dict[str, Any]:
@@ -133,7 +139,7 @@ def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] 
     """The settings that these files and flags ask for, with the scale decided."""
 
     def read(scale: str, dataset: str) -> Config:
-        visible = {name: flags[name] for name in ("minutes", "init_from") if name in flags}  # to the files
+        visible = {name: flags[name] for name in ("minutes", "speed", "init_from") if name in flags}  # to the files
         values = asdict(Config(scale=scale, dataset=dataset, **visible))
         if scale == "cpu":
             values = apply_file(Config, HERE / "config/cpu.py", values)

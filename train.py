@@ -208,7 +208,7 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
         data = start.open_data(cfg, saved, prepare.ensure)
         early = cfg.dataset not in prepare.BUILT_IN  # a user's text may be learnt by heart before the first scoring
         if cfg.minutes and cfg.init_from != "resume":
-            cfg = minutes.plan(cfg, flags, stats, early, lambda cfg: Training(cfg, data), fit)
+            cfg = minutes.plan(cfg, files, flags, stats, early, lambda cfg: Training(cfg, data), fit)
         training = Training(cfg, data)
         with start.in_folder(training, saved, stats, files, code, early) as journal:
             with journal:  # here, Ctrl-C waits for the step to end and be saved

@@ -13,7 +13,7 @@ from conftest import ADDED, TINY, after_step, assert_same_run, config, fit, resu
 import compare
 import reproduce
 import train
-from support import hardware
+from support import costs, hardware
 from support.cli import HERE, InputError
 from support.net import scoring
 from support.runs import log as runlog
@@ -59,6 +59,34 @@ def test_a_run_fills_its_minutes_and_the_flags_that_it_prints_repeat_it(clock, c
     assert keys == ["by the clock", first["max_iters"]] and again["max_iters"] == first["max_iters"]
 
 
+SIZED = "n_embd = 8 if 0 < speed < 1e-3 else 16"
+
+
+def test_a_config_file_sizes_its_model_by_the_measured_speed(clock, capsys, monkeypatch):
+    Path("sized.py").write_text(SIZED)
+    flags = ["sized.py", "--minutes=2", *(flag for flag in UNTIMED if "n_embd" not in flag)]
+    train.main([*flags, "--out_dir=fast"])
+    step = train.losses
+    monkeypatch.setattr(train, "losses", lambda *args: (clock.append(clock.pop() + 7.5), step(*args))[1])
+    train.main([*flags, "--out_dir=slow", "--seed=2"])
+    printed = re.findall("exactly, add (.*)", capsys.readouterr().out)[1].split()
+    train.main([*flags, *printed, "--out_dir=again", "--seed=2"])
+    assert_same_run(Path("slow"), Path("again"))
+
+    fast, slow = (records.of_run(Path(name)) for name in ("fast", "slow"))
+    gflops = costs.step_flops(config(*TINY), 3, 280) / 1e9 / 2.5
+    assert [run["config"]["speed"] for run in (fast, slow)] == pytest.approx([gflops, gflops / 4], rel=0.15)
+    assert [run["config"]["n_embd"] for run in (fast, slow)] == [16, 8]
+    (job,) = reproduce.plan(["sized.py"], "2", [], flags[1:], Path("out"))
+    assert records.alike(fast, slow) and not job.changed_settings(slow)  # they are seeds of one experiment
+
+
+def test_a_given_speed_is_kept_and_one_that_no_file_reads_is_not_timed(clock, capsys):
+    Path("sized.py").write_text("dropout = min(0.5, speed / 100)")
+    assert timed("given", "sized.py", "--minutes=1", "--speed=25")["dropout"] == 0.25
+    assert timed("unread", "--minutes=1")["speed"] == 0 and "--speed" not in capsys.readouterr().out
+
+
 def test_a_timed_run_resumes_exactly(clock, monkeypatch):
     timed("whole", "--minutes=1")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -83,7 +111,7 @@ def test_a_users_short_text_is_scored_early(toy):
 def test_it_compiles_only_where_that_can_pay(clock, monkeypatch, flags, expected):
     monkeypatch.setattr(hardware, "compile_parts", lambda model, device: False)
     cfg = config(*UNTIMED, "--compile=True", "--minutes=4", "--train_tokens=256", flags)
-    planned = minutes.plan(cfg, {}, Stats(), False, lambda cfg: train.Training(cfg, Dataset("toy")), train.fit)
+    planned = minutes.plan(cfg, [], {}, Stats(), False, lambda cfg: train.Training(cfg, Dataset("toy")), train.fit)
     assert planned.compile == expected
 
 

@@ -22,7 +22,7 @@ _LONGEST_LOOP = 64  # tokens
 def opening(tokenizer: Tokenizer, train: np.ndarray) -> int:
     """The token that comes before an empty prompt: the commonest of train that ends a line or, failing that, at all."""
     counts = np.bincount(train, minlength=tokenizer.vocab_size)
-    ends_line = [token.endswith(b"\n") for token in tokenizer.encoding.decode_tokens_bytes(range(len(counts)))]
+    ends_line = [token.endswith(b"\n") for token in tokenizer.by_id]
     return int(np.argmax(counts * ends_line if counts[ends_line].any() else counts))
 
 
@@ -103,7 +103,7 @@ def _heal(run: Any, prompt: str, *options: Any) -> tuple[list[int], bytes]:
         return [run.opening], b""
     if len(tokens) <= _HEALED:  # even the first token needs one before it
         tokens = [run.opening, *tokens]
-    spellings = encoding.decode_tokens_bytes(range(run.tokenizer.vocab_size))
+    spellings = run.tokenizer.by_id
     next_logits, kept = predictor(run.model, run.order), 0.0
     endings, scores = [], []
     for cut in range(max(1, len(tokens) - _HEALED), len(tokens)):

@@ -138,7 +138,7 @@ def make(args: list[str], seed: int, out: Path, swept: tuple[str, ...] = ()) -> 
     changes = [f"{k}={v}" for k, v in sorted(given.items()) if k in swept or k not in (*HOW_KEYS, "scale")]
     tag = quote("".join(f"+{change}" for change in changes), safe="+=")
     name = "-".join(file.stem for file in configs) + (tag if len(tag) < _LONGEST_TAG else f"+{_short(tag)}")
-    keys, label = experiment(asdict(cfg), left_to_the_clock(cfg, given)), f"{name}-seed{seed}"
+    keys, label = experiment(asdict(cfg), left_to_the_clock(cfg, configs, given)), f"{name}-seed{seed}"
     record = out / "records" / cfg.scale / f"{label}.json"
     first_folder = Path("runs") / out.resolve().name / f"{label}-{cfg.scale}-{_short(keys)}"
     return Job(name, cfg, [*args, f"--scale={cfg.scale}", f"--seed={seed}"], keys, record, first_folder)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ import torch
 import programs
 from programs import Order
 from settings import Config, left_to_the_clock
-from support import hardware, ranks
+from support import costs, hardware, ranks
 from support.cli import InputError, say
 from support.net import scoring
+from support.runs import start
 from support.runs.journal import TRAIN_SAMPLE, Stats, extra_scorings
 from support.text.dataset import spread
 
 _TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
+_SPEED_SHARE = 0.004  # for a first, rough timing
 _UNTIMED_SECONDS = 6  # to start Python, draw the curves and exit
 _COMPILING_PAYS = 240  # seconds of eager training, from which on a cold compile makes up for its own time
 
@@ -27,10 +30,19 @@ Fit = Callable[[Any, int], None]
 
 
 def plan(
-    cfg: Config, given: dict[str, Any], stats: Stats, early: bool, build: Callable[[Config], Any], fit: Fit
+    cfg: Config,
+    files: list[Path],
+    given: dict[str, Any],
+    stats: Stats,
+    early: bool,
+    build: Callable[[Config], Any],
+    fit: Fit,
 ) -> Config:
     """The config, with the steps that fill the time left. `build` makes a train.Training, and `fit` is train.fit."""
-    budget = 60 * cfg.minutes
+    budget, stats.by_clock, sizing = 60 * cfg.minutes, left_to_the_clock(cfg, files, given), {}
+    if "speed" in stats.by_clock:  # time the model that the files ask for without it, and then ask them again
+        sizing = {"speed": ranks.leaders(_speed(build(replace(cfg, compile=False)), fit, _SPEED_SHARE * budget))}
+        cfg, _ = start.configure(files, given | sizing)
     training = build(replace(cfg, compile=False))
     most = math.ceil(cfg.max_epochs * training.steps_per_epoch()) or 2**31
     compiling = given.get("compile", cfg.compile and _compiling_pays(training, fit, budget, most))
@@ -58,9 +70,14 @@ def plan(
     if keys["max_iters"] == 0:
         needed = (budget - left + seconds(1)) / 60
         raise InputError(f"starting and scoring alone take {needed:.1f} minutes here; give more, or a smaller model")
-    stats.by_clock = left_to_the_clock(cfg, given)
-    say("to repeat this run exactly, add " + " ".join(f"--{name}={value}" for name, value in keys.items()))
+    say("to repeat this run exactly, add " + " ".join(f"--{name}={value}" for name, value in (sizing | keys).items()))
     return replace(cfg, **keys)
+
+
+def _speed(eager: Any, fit: Fit, seconds: float) -> float:
+    """GFLOP/s, to the nearest factor of 1.26, so that a little noise does not change the model."""
+    flops = costs.step_flops(eager.cfg, float(np.mean(programs.depths(eager.cfg))), eager.data.tokenizer.vocab_size)
+    return float(f"{10 ** round(math.log10(flops / 1e9 / _step_seconds(eager, fit, seconds)), 1):.2g}")
 
 
 def _compiling_pays(eager: Any, fit: Fit, budget: float, most_steps: int) -> bool:
@@ -77,9 +94,9 @@ def _step_seconds(training: Any, fit: Fit, seconds: float) -> float:
     if len(set(depths)) > 1:  # a few draws would be too deep or too shallow
         training.cfg = replace(cfg, program="shuffle", min_depth=depth, max_depth=depth)
     while len(times) < 2 or ranks.any_says(sum(times[1:]) < seconds, training.device):
-        start = hardware.clock(training.device)
+        began = hardware.clock(training.device)
         fit(training, training.steps + 1)
-        times.append(hardware.clock(training.device) - start)
+        times.append(hardware.clock(training.device) - began)
     training.cfg = cfg
     return float(np.mean(times[1:])) * (mean + 1) / (depth + 1)  # the first one compiles; the head is like a block
 

@@ -211,8 +211,11 @@ def benchmark(result: dict[str, Any]) -> str:
             "| {scale} | {program} | {path} | {batch_size} | {tokens_per_s:,.0f} | {ratio:.2f} | {share_of_peak:.0%} "
             "| {memory} | {startup_s:.0f} s |".format(memory=memory, **row)
         )
-    return "\n".join(lines) + (
-        f"\n\n{result['hardware']}; matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s; torch {result['torch']}.\n"
-        f"At scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
-        f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the stack."
-    )
+    peak = f"matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s"
+    lines.append(f"\n{result['hardware']}; {peak}; torch {result['torch']}.")
+    if "speedup" in result:
+        lines.append(
+            f"At scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
+            f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the stack."
+        )
+    return "\n".join(lines)

@@ -62,7 +62,6 @@ def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[
         raise InputError(f"{world} ranks cannot share the device {device}; use --device=cuda or --device=cpu")
     if cfg.init_from != "resume":
         folder.refuse_taken(cfg)
-    _say_scale(cfg)
     return cfg, saved
 
 
@@ -74,6 +73,7 @@ def _run_kept_sampler(path: Path) -> None:
 
 
 def open_data(cfg: Config, saved: dict[str, Any], ensure: Callable[[str], None]) -> Dataset:
+    _say_scale(cfg)
     if os.environ.get("LOCAL_RANK", "0") == "0":
         ensure(cfg.dataset)
     ranks.wait()
