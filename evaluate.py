@@ -143,7 +143,9 @@ def main(argv: list[str] | None = None) -> None:
     for tokens, works in parts:
         starts = [work["start"] for work in works]
         if args.adapt:
-            each = [adapt.adaptive_bits(r.model, tokens, o, stride, starts, seen, r.tokenizer) for r, o, seen in members]
+            each = [
+                adapt.adaptive_bits(r.model, tokens, o, stride, starts, seen, r.tokenizer) for r, o, seen in members
+            ]
         else:
             each = [scoring.token_bits(r.model, tokens, order, stride, seen) for r, order, seen in members]
         by_part.append(scoring.mix(each))

@@ -1,4 +1,4 @@
-# The record's recipe, sized for the text and the time: python train.py config/quick.py --dataset=book --minutes=5
+# The record's recipe, sized for the text, the time and the machine: python train.py config/quick.py --dataset=book
 # docs/record.md says what the rule was fitted on. No GPU has run it.
 from prepare import ensure
 from support.text.dataset import Dataset
@@ -9,31 +9,41 @@ if dataset == "shakespeare":
 ensure(dataset)
 _meta = Dataset(dataset).meta
 _tokens = _meta["train_tokens"]
-train_tokens, max_epochs = 0, 25
+_scratch = init_from in ("scratch", "resume")  # fine-tuning keeps its checkpoint's model
+_like_the_post = dataset.startswith("shakespeare_")  # so its score is at the post's context
 
-muon_lr, learning_rate, in_epochs = 0.01, 0.008, True
+train_tokens, in_epochs = 0, True
+muon_lr, learning_rate = 0.01, 0.008
 max_iters, warmup_iters, eval_interval = 1000, 30, 500  # minutes keeps their proportions
 
-# The work, in minutes of two CPU cores, and no more than this text can use. The model grows slowly with it.
-_work = min(minutes * (1 if scale == "cpu" else 50), _tokens / 15_000)
-if init_from in ("scratch", "resume"):  # fine-tuning keeps its checkpoint's model
+# The work, in minutes at 30 GFLOP/s. The model grows slowly with it, as far as this text can use.
+_work = minutes * (speed / 30 or (1 if scale == "cpu" else 50))
+_size = min(_work, _tokens / 15_000)
+if _scratch:
     pointer, window, mix_previous = 64, 32, True
     spelling, bigrams = True, min(32_768, _tokens // 10)
-    n_embd, n_head = 32 * round(3.1 * _work**0.15), 4
-    n_layer = max(2, round(1.5 * _work**0.25))
-    block_size = 1024 if _work > 8 else 512 if _tokens > 20_000 else 256
+    ngram = 0.2 if _tokens < 500_000 else 0.1
+    n_embd, n_head = 32 * max(2, round(3.1 * _size**0.15)), 4
+    n_layer = max(2, round(1.5 * _size**0.25))
+    block_size = 1024 if _size > 8 or _like_the_post else 512 if _tokens > 50_000 else 256
 block_size = min(block_size, _tokens - 1)
-batch_size = round(2 * max(1, _work / 10) ** 0.5)
+batch_size = 2 * round(max(1, _size / 10) ** 0.5)
 
-# The pointer is scored over a whole chapter, unless that is slow, or the score is to compare with the post's.
-if pointer and _meta["val_tokens"] < 10_000 * minutes and not dataset.startswith("shakespeare_"):
+# The pointer is scored over a whole chapter, unless that is slow.
+if pointer and _meta["val_tokens"] < 10_000 * minutes and not _like_the_post:
     eval_context = 16_384
 
-# The more often it will see the text, the more it is held back.
+# Where one pass would have time to learn the text by heart, a step takes two, which must agree.
 _parameters = n_embd * (12 * n_layer * n_embd + _meta["vocab_size"])
-_epochs = min(max_epochs, _work * 3e11 / _parameters / _tokens)
-dropout, attn_dropout = round(min(0.15, max(0, 0.0125 * (_epochs - 2))), 2), 0.0
-weight_decay = round(0.1 + 0.04 * _epochs, 2)
+_epochs = _work * 3e11 / _parameters / _tokens
+if _scratch and _epochs > 28:
+    consistency, max_epochs, _epochs = 0.6, 75, min(75, _epochs / 2)
+else:
+    max_epochs, _epochs = 30, min(25, _epochs)
 
-if init_from not in ("scratch", "resume"):  # at the rates above, it would forget what its parent knew
+# The more often it will see the text, the more it is held back.
+dropout, attn_dropout = round(min(max(0, _epochs - 2) / 80, max(0.15, _epochs / 300)), 2), 0.0
+weight_decay = round(min(1.1, 0.1 + 0.04 * _epochs), 2)
+
+if not _scratch:  # at the rates above, it would forget what its parent knew
     muon_lr, learning_rate, max_epochs = 0.001, 0.0008, 15

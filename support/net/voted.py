@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 
 def add_up(mass: Tensor, votes: Tensor, tokens: Tensor) -> Tensor:
@@ -25,12 +24,6 @@ class Voted(Tensor):
         self.parts, self.done = (mass, votes, tokens), None
         return self
 
-    def plain(self) -> Tensor:
-        if self.done is None:  # kept, since it may be edited in place
-            with torch.enable_grad():
-                self.done = add_up(*self.parts)
-        return self.done
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.logsumexp, Tensor.gather) and isinstance(args[0], Voted) and args[0].done is None:
@@ -39,5 +32,13 @@ class Voted(Tensor):
                 return (mass.sum(-1, keepdim=True) + votes.sum(-1, keepdim=True)).log()
             if len(args) == 3 and args[1] == -1 and args[2].shape == (*mass.shape[:-1], 1):  # one token's part of it
                 return (mass.gather(-1, args[2]) + (votes * (tokens == args[2])).sum(-1, keepdim=True)).log()
-        args, kwargs = tree_map_only(Voted, Voted.plain, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return func(*_plain(args), **{name: _plain(value) for name, value in (kwargs or {}).items()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Voted):
+        if value.done is None:  # it is kept, since it may be edited in place
+            with torch.enable_grad():
+                value.done = add_up(*value.parts)
+        return value.done
+    return type(value)([_plain(item) for item in value]) if type(value) in (list, tuple) else value
