@@ -40,7 +40,7 @@ class Config:
     mix_previous: bool = key(False, "attention and MLP also see some of the position before", shapes_model=True)
     spelling: bool = key(False, "tokens that are spelt alike share parts of their embeddings", shapes_model=True)
     bigrams: int = key(0, "rows of a hashed table of embeddings for pairs of tokens; 0 is none", 0, shapes_model=True)
-    ngram: float = key(0.0, "the share of a 4-gram of train in scores and samples; 0 is none", 0, 1, shapes_model=True)
+    ngram: float = key(0.0, "the share of a 4-gram in scores; checkpoints then hold the text", 0, 1, shapes_model=True)
     consistency: float = key(0.0, "the weight in the loss of two passes' disagreement; 0 takes one pass", 0)
     # the order of the blocks
     program: str = key("stack", "the sampler that draws each step's order: see programs.py")

@@ -22,6 +22,13 @@ RECORDS = DOCS / "records"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 SPLITS = ("train", "val", "test")
 
+# paq8px's own figures: version 216 at -8, from the size of train + val less that of train.
+TEXTS = {
+    "tinyshakespeare": ("`tinyshakespeare`, 1 MB", "1.724"),
+    "bovary": ("Madame Bovary, 631 KB", "1.566"),
+    "thursday50": ("50 KB of a novel", "not run"),
+}
+
 Line = dict[str, str]
 
 
@@ -205,7 +212,8 @@ def against_the_post() -> str:
     for name, seeds in rows.items():
         alike = [record for record in map(records.as_post, seeds) if record]
         line = {"model": f"`config/{name}.py`" + (", 4-gram mixed in" if seeds[0]["config"].get("ngram") else "")}
-        line |= {"trained for": f"{np.mean([report.minutes(r) for r in seeds]):.0f} minutes of two cores"}
+        minutes, steps = np.mean([(report.minutes(r), r["config"]["max_iters"]) for r in seeds], axis=0)
+        line |= {"trained for": f"{steps:,.0f} steps, {minutes:.0f} minutes of two cores"}
         lines.append(line | {"val bpb": ", ".join(f"{record['val_bpb']:.4f}" for record in alike)})
     for model, row in ("the post's best single model", "shuffle_5m"), ("the post's ensemble of 16 orders", "ensemble"):
         lines.append({"model": model, "trained for": "20,000 steps of a GPU", "val bpb": f"{report.ROWS[row]:.4f}"})
@@ -226,12 +234,34 @@ def other_texts() -> str:
     lines = []
     for (record,) in rows.values():
         line = {"dataset": f"`{record['dataset']}`", "minutes": f"{report.minutes(record):.1f}"}
-        lines.append(line | how(record) | scores([record], ("val",)))
+        lines.append(line | keys(record, "speed consistency") | how(record) | scores([record], ("val", "test")))
+    return table(lines, rows)
+
+
+def against_compressors() -> str:
+    """These learn as they read, so only our adaptive scores stand beside them."""
+    rows, lines = load("quick"), []
+    for name, (title, paq8px) in TEXTS.items():
+        (record,) = rows[name]
+        line = {"text": title, "minutes": f"{report.minutes(record):.1f}"}
+        line["ours, `--adapt`"] = f"{record['adaptive']['val_bpb']:.3f}"
+        lines.append(line | {"paq8px's": paq8px, "PPMd": f"{note('ppmd-texts')['val_bpb'][name]:.3f}"})
+    return report.table(lines)
+
+
+def small_texts() -> str:
+    rows, lines = load("small_texts"), []
+    for (record,) in rows.values():
+        line = {"text": f"`{record['dataset']}`", "program": record["config"]["program"]}
+        line |= keys(record, "n_layer n_embd max_iters dropout consistency") | {"best step": str(record["best_step"])}
+        line |= {"minutes": f"{report.minutes(record):.1f}", "static": f"{record['val_bpb']:.4f}"}
+        lines.append(line | {"adaptive": f"{record['adaptive']['val_bpb']:.4f}" if "adaptive" in record else ""})
     return table(lines, rows)
 
 
 def pieces() -> str:
-    rows, whole, lines = load("pieces"), load("quick")["shakespeare"], []
+    rows, lines = load("pieces"), []
+    whole = rows.pop("all")
     for key, seeds in sorted(rows.items(), key=lambda row: -row[1][0]["val_bpb"]):
         line = {"without": f"`{key}`", "minutes": f"{report.minutes(seeds[0]):.1f}"}
         lines.append(line | scores(seeds, ("val",)) | difference(seeds, whole))
@@ -285,7 +315,16 @@ def blocks() -> dict[str, str]:
     found = report.blocks(DOCS) | study() | scarce() | ladder() | fine_tuning()
     found["search"] = against_controls(load("search"), {})
     found["benchmarks"] = "\n\n".join(report.benchmark(note(path.stem)) for path in sorted(RECORDS.glob("bench-*")))
-    for maker in against_the_post, record_scores, other_texts, pieces, explained, whole_runs:
+    for maker in (
+        against_the_post,
+        record_scores,
+        other_texts,
+        against_compressors,
+        small_texts,
+        pieces,
+        explained,
+        whole_runs,
+    ):
         found[maker.__name__.replace("_", " ")] = maker()
     return found
 

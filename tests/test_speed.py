@@ -17,7 +17,7 @@ import checkpoint
 from model import GPT
 from support import costs, hardware
 from support.costs import window_bytes
-from support.net import voted
+from support.net import scoring, voted
 from support.net.kernels import attend
 from support.runs import log as runlog
 
@@ -218,3 +218,14 @@ def test_the_ninth_run_in_a_process_is_compiled_too(toy, monkeypatch):
         counters.clear()
         fit(f"run{dropout}", "--compile=True", f"--dropout={dropout}", "--max_iters=1")
         assert counters["stats"]["unique_graphs"] == 4  # the compiler's trial, the blocks, the head and the loss
+
+
+@pytest.mark.parametrize("order, context", [([0], 0), ([0, 1, 2, 0], 0), ([1], 30)])
+def test_scoring_a_long_text_skips_the_overlap_and_gives_the_same_bits(monkeypatch, order, context):
+    model, tokens = (
+        random_model(pointer=6, window=3, mix_previous=True, block_size=40),
+        torch.randint(37, (900,)).numpy(),
+    )
+    fast = scoring.token_bits(model, tokens, order, 20, context)
+    monkeypatch.setattr(scoring, "_FEW_WINDOWS", len(tokens))
+    torch.testing.assert_close(fast, scoring.token_bits(model, tokens, order, 20, context), atol=1e-4, rtol=0)

@@ -17,6 +17,7 @@ from support.text.tokenizer import Tokenizer
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
 STRETCHES = 64
+_FEW_WINDOWS = 32  # too few to repay the check that states can be reused
 POST_CONTEXT = 1024  # and its stride
 _POST_DATASETS = ("shakespeare", "shakespeare_gpt4_4096")
 _POST_VAL_BYTES = 245_850
@@ -58,14 +59,21 @@ def spans(model: Any, order: Order | None, n_tokens: int, stride: int, context: 
     return [(max(0, end - 1 - context), first, end) for _, first, end in windows(n_tokens, block_size, stride)]
 
 
+def overlap_is_free(model: Any, stride: int, context: int) -> bool:
+    """Under a window, a CPU gains more by skipping the tokens that it has scored than by batching."""
+    return 0 < model.config.window < stride < context and model.wte.weight.device.type == "cpu"
+
+
 @torch.no_grad()
 def token_bits(model: Any, tokens: np.ndarray, order: Order | None, stride: int, context: int = 0) -> np.ndarray:
     """Each token's cost in bits, in float32. The first has no context and is not scored: it gets 0."""
     device, T = model.wte.weight.device, min(context or model.config.block_size, len(tokens) - 1)
     all_spans = spans(model, order, len(tokens), stride, context)
     bits = np.zeros(len(tokens), np.float32)
-    if context > model.config.block_size:  # each state is computed once, and kept for the pointer
-        last_logits, text = reuse.reader(model, order), torch.from_numpy(tokens.astype(np.int64)).to(device)
+    beyond = context > model.config.block_size
+    if beyond or (len(all_spans) > _FEW_WINDOWS and overlap_is_free(model, stride, T) and reuse.holds(model, order)):
+        last_logits = reuse.reader(model, order, forget=not beyond)  # each state is computed once, and kept
+        text = torch.from_numpy(tokens.astype(np.int64)).to(device)
         for start, first, end in all_spans:
             bits[first:end] = _bits(last_logits(text[None, start : end - 1], end - first), text[first:end])
         return bits

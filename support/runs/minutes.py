@@ -116,8 +116,9 @@ def _scoring_seconds(training: Any) -> tuple[float, float]:
     during, stacks = ([token_seconds(o) for o in some] for some in (programs.to_score(cfg), programs.candidates(cfg)))
     choosing = sum(token_seconds(order) for order in programs.at_the_end(cfg) if programs.to_score(cfg) != [order])
     stride, token = scoring.report_stride(cfg), float(np.mean(stacks))
-    overlapping = token * min(cfg.eval_context or cfg.block_size, cfg.block_size) / stride
-    reporting = overlapping
+    context = min(cfg.eval_context or cfg.block_size, cfg.block_size)
+    overlapping = token * context / stride
+    reporting = token if scoring.overlap_is_free(model, stride, context) else overlapping
     if (seen := min(cfg.eval_context, len(val))) > cfg.block_size:  # a state is computed once, and compared with many
         seen -= seen**2 // (2 * len(val))  # on average, since the first tokens have fewer behind them
         idx, clock = torch.zeros(1, seen, dtype=torch.long, device=training.device), time.perf_counter()
