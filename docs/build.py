@@ -234,7 +234,7 @@ def other_texts() -> str:
     lines = []
     for (record,) in rows.values():
         line = {"dataset": f"`{record['dataset']}`", "minutes": f"{report.minutes(record):.1f}"}
-        lines.append(line | keys(record, "speed consistency") | how(record) | scores([record], ("val", "test")))
+        lines.append(line | how(record) | scores([record], ("val",)))
     return table(lines, rows)
 
 
