@@ -117,8 +117,11 @@ def main(argv: list[str] | None = None) -> None:
         timed = race({"plain": plain_path(cfg, device), "default": cfg}, args.rounds, cfg.spectral_interval, peak)
         result["rows"] = [{"scale": in_use, "program": "quick.py", "path": name} | row for name, row in timed.items()]
         result["hardware"] = timed["default"]["hardware"]
-    for scale in [] if args.quick else [args.scale] if args.scale else ["cpu", "full"]:
-        prepare.ensure("pydoc")
+        print(json.dumps(result, indent=1) if args.json else report.benchmark(result))
+        return
+
+    prepare.ensure("pydoc")
+    for scale in [args.scale] if args.scale else ["cpu", "full"]:
         slow = scale == "full" and device.type != "cuda"
         for program in "stack", "shuffle":
             print(f"timing {program} at scale {scale}", file=sys.stderr)

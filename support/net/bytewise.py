@@ -67,7 +67,8 @@ class Counts:
 class Speller:
     def __init__(self, pieces: list[bytes], train: np.ndarray) -> None:
         """`pieces` holds each token's bytes."""
-        self.pieces, self.counts, text = pieces, Counts(), self._text(pieces, train)
+        self.pieces, self.counts = pieces, Counts()
+        text = self._text(train)
         for context in _contexts(text):
             keys, counts = np.unique(context[:-1] + text, return_counts=True)
             self.counts[keys] = counts
@@ -78,13 +79,12 @@ class Speller:
         # For each beginning that leaves a choice: the tokens that begin so, and how each goes on.
         self.forks = {start: np.array(found).T for start, found in below.items() if len(found) > 1}
 
-    @staticmethod
-    def _text(pieces: list[bytes], tokens: np.ndarray) -> np.ndarray:
-        return np.frombuffer(b"".join(pieces[token] for token in tokens.tolist()), np.uint8)
+    def _text(self, tokens: np.ndarray) -> np.ndarray:
+        return np.frombuffer(b"".join(self.pieces[token] for token in tokens.tolist()), np.uint8)
 
     def bits(self, work: np.ndarray, predictions: Iterable[Tensor]) -> np.ndarray:
         """The bits of work[1:], from the model's distributions for them. The counts are left as they were found."""
-        text, at = self._text(self.pieces, work), len(self.pieces[work[0]])
+        text, at = self._text(work), len(self.pieces[work[0]])
         contexts = np.stack(list(_contexts(text)), axis=1)
         slots = (contexts[:-1] + text[:, None]) % _SLOTS
         before, mixer = self.counts.table[slots], Mixer(contexts.shape[1])
