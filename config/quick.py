@@ -22,7 +22,8 @@ _size = min(_work, _tokens / 15_000)
 if _scratch:
     pointer, window, mix_previous = 64, 32, True
     spelling, bigrams = True, min(32_768, _tokens // 10)
-    ngram = 0.2 if _tokens < 500_000 else 0.15
+    ngram = 0.25
+    eval_tokens = 16_384  # enough to choose a checkpoint
     n_embd, n_head = 32 * max(2, round(3.1 * _size**0.15)), 4
     n_layer = max(2, round(1.5 * _size**0.25))
     block_size = 1024 if _size > 8 or _like_the_post else 512 if _tokens > 50_000 else 256

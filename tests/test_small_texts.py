@@ -58,8 +58,8 @@ def test_the_ngram_leaves_training_alone_and_reaches_scores_and_samples_from_the
     assert [row["loss"] for row in plain.log] == [row["loss"] for row in mixed.log]
     idx, counted = torch.from_numpy(toy.tokens("val")[None, :16].astype(np.int64)), Ngram(280, 1.0)
     counted.count(toy.tokens("train"))
-    expected = 0.1 * plain.model(idx)[0].softmax(-1) + 0.9 * counted.probs(idx, 16)
-    torch.testing.assert_close(mixed.model(idx)[0].exp(), expected ** (1 + 0.9 / 3))
+    expected = 0.1 * plain.model(idx)[0].softmax(-1).sqrt() + 0.9 * counted.probs(idx, 16).sqrt()
+    torch.testing.assert_close(mixed.model(idx)[0].exp(), expected ** (2 + 0.9 / 3))
     assert set(mixed.generate("the otter", temperature=0, max_new_tokens=40).split()[:-1]) <= set(toy_text().split())
 
 

@@ -9,7 +9,7 @@ from support.text.dataset import spread
 
 _MOST_TOKENS = 2**21  # that are counted, from across the text; a checkpoint holds them, for --adapt too
 _LEAST_DISCOUNT = 0.1  # so that no token is ruled out
-_SHARPENING = 1 / 3  # of the share: the mean of two distributions is flatter than the text
+_SHARPENING = 1 / 6  # of the share: the mean of two distributions is flatter than the text
 _BITS = 16  # of a token. An n-gram is one uint64 that ends in its last token, so n is at most 4.
 
 
@@ -80,5 +80,6 @@ class Ngram(nn.Module):
         """The logits of the mixture. In training the net is left to itself, since the n-gram knows train by heart."""
         if self.training:
             return logits
-        mixture = logits.softmax(-1).lerp(self.probs(idx, logits.size(1)).type_as(logits), self.share)
-        return (1 + _SHARPENING * self.share) * mixture.log()
+        net, counted = (logits.log_softmax(-1) / 2).exp(), self.probs(idx, logits.size(1)).sqrt_().type_as(logits)
+        roots = net.lerp(counted, self.share)  # a mean of square roots favours the tokens that both expect
+        return 2 * (1 + _SHARPENING * self.share) * roots.log()
