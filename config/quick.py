@@ -26,7 +26,8 @@ if _scratch:
     eval_tokens = 16_384  # enough to choose a checkpoint
     n_embd, n_head = 32 * max(2, round(3.1 * _size**0.15)), 4
     n_layer = max(2, round(1.5 * _size**0.25))
-    block_size = 1024 if _size > 8 or _like_the_post else 512 if _tokens > 50_000 else 256
+    _long = _like_the_post or _size > (12 if _tokens < 500_000 else 8)  # a book gains more from twice the steps
+    block_size = 1024 if _long else 512 if _tokens > 50_000 else 256
 block_size = min(block_size, _tokens - 1)
 batch_size = 2 * round(max(1, _size / 10) ** 0.5)
 
@@ -38,12 +39,12 @@ if pointer and _meta["val_tokens"] < 10_000 * minutes and not _like_the_post:
 _parameters = n_embd * (12 * n_layer * n_embd + _meta["vocab_size"])
 _epochs = _work * 3e11 / _parameters / _tokens
 if _scratch and _epochs > 28:
-    consistency, max_epochs, _epochs = 0.6, 75, min(75, _epochs / 2)
+    consistency, max_epochs, _epochs = 0.6, 60, min(60, _epochs / 2)
 else:
     max_epochs, _epochs = 30, min(25, _epochs)
 
 # The more often it will see the text, the more it is held back.
-dropout, attn_dropout = round(min(max(0, _epochs - 2) / 80, max(0.15, _epochs / 300)), 2), 0.0
+dropout, attn_dropout = round(min(max(0, _epochs - 2) / 80, 0.15), 2), 0.0
 weight_decay = round(min(1.1, 0.1 + 0.04 * _epochs), 2)
 
 if not _scratch:  # at the rates above, it would forget what its parent knew
