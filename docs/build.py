@@ -26,6 +26,7 @@ SPLITS = ("train", "val", "test")
 TEXTS = {
     "tinyshakespeare": ("`tinyshakespeare`, 1 MB", "1.724"),
     "bovary": ("Madame Bovary, 631 KB", "1.566"),
+    "persuasion": ("Persuasion, 420 KB", "not run"),
     "thursday50": ("50 KB of a novel", "not run"),
 }
 
@@ -253,7 +254,8 @@ def small_texts() -> str:
     rows, lines = load("small_texts"), []
     for (record,) in rows.values():
         line = {"text": f"`{record['dataset']}`", "program": record["config"]["program"]}
-        line |= keys(record, "n_layer n_embd max_iters dropout consistency") | {"best step": str(record["best_step"])}
+        line |= keys(record, "train_tokens n_layer n_embd block_size max_iters dropout weight_decay consistency")
+        line["best step"] = str(record["best_step"])
         line |= {"minutes": f"{report.minutes(record):.1f}", "static": f"{record['val_bpb']:.4f}"}
         lines.append(line | {"adaptive": f"{record['adaptive']['val_bpb']:.4f}" if "adaptive" in record else ""})
     return table(lines, rows)
