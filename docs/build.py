@@ -209,12 +209,13 @@ def how(record: Record) -> Line:
 
 def against_the_post() -> str:
     """Only scores at the post's own context and stride stand beside its figures."""
-    rows, lines = {"quick": load("quick")["shakespeare"]} | load("record"), []
-    for name, seeds in rows.items():
+    quick, lines = [("quick", seeds) for name, seeds in load("quick").items() if name.startswith("shakespeare")], []
+    for name, seeds in [*quick, *load("record").items()]:
         alike = [record for record in map(records.as_post, seeds) if record]
         line = {"model": f"`config/{name}.py`" + (", 4-gram mixed in" if seeds[0]["config"].get("ngram") else "")}
         minutes, steps = np.mean([(report.minutes(r), r["config"]["max_iters"]) for r in seeds], axis=0)
-        line |= {"trained for": f"{steps:,.0f} steps, {minutes:.0f} minutes of two cores"}
+        dtype = ", bfloat16" if "bfloat16" in seeds[0]["hardware"] else ""
+        line |= {"trained for": f"{steps:,.0f} steps, {minutes:.0f} minutes of two cores{dtype}"}
         lines.append(line | {"val bpb": ", ".join(f"{record['val_bpb']:.4f}" for record in alike)})
     for model, row in ("the post's best single model", "shuffle_5m"), ("the post's ensemble of 16 orders", "ensemble"):
         lines.append({"model": model, "trained for": "20,000 steps of a GPU", "val bpb": f"{report.ROWS[row]:.4f}"})
@@ -231,7 +232,7 @@ def record_scores() -> str:
 
 
 def other_texts() -> str:
-    rows = {name: seeds for name, seeds in load("quick").items() if name != "shakespeare"}
+    rows = {name: seeds for name, seeds in load("quick").items() if not name.startswith("shakespeare")}
     lines = []
     for (record,) in rows.values():
         line = {"dataset": f"`{record['dataset']}`", "minutes": f"{report.minutes(record):.1f}"}
