@@ -15,13 +15,14 @@ import train
 from support.runs import records, report
 
 RELEASE = ROOT / "tests/release"
+RUNS = "09ac547/shuffle 09ac547/pointer 76365ef/sampler 76365ef/record 7654516/ngram 7654516/tuned".split()
 CONFIGS = (
     "baseline baseline_long baseline_tuned cpu loop loop_2layer loop_tuned record record_cpu search shared_ffn "
     "shuffle shuffle_5m shuffle_tuned spectral"
 )
 
 
-@pytest.fixture(params=["09ac547/shuffle", "09ac547/pointer", "76365ef/sampler", "76365ef/record"])
+@pytest.fixture(params=RUNS)
 def name(request):
     release, name = request.param.split("/")
     shutil.copytree(RELEASE / release, ".", dirs_exist_ok=True)
@@ -50,6 +51,7 @@ def test_training_ends_where_the_release_ended(name, start):
     old = json.loads(Path(f"runs/{name}/result.json").read_text())
     flags = [f"--{key}={value}" for key, value in old["config"].items()] if start == "scratch" else []
     flags += ["runs/sampler/sampler.py"] if flags and name == "sampler" else []
+    start = old["config"]["init_from"] if flags else start  # a fine-tuning run starts from its parent
     train.main([*flags, f"--init_from={start}", "--overwrite", f"--out_dir=runs/{name}-stopped"])
     new = json.loads(Path(f"runs/{name}-stopped/result.json").read_text())
     assert new.keys() >= old.keys() and new["order"] == old["order"]
