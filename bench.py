@@ -20,10 +20,10 @@ import torch
 import prepare
 import programs
 import train
+from extras.analysis import report
 from settings import Config, resolve
 from support import cli, costs, hardware
-from support.runs import report
-from support.text.dataset import Dataset
+from support.dataset import Dataset
 
 SLOW_BATCH = 2  # windows in a full-scale step without CUDA, where the real 32 take minutes
 

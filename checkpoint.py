@@ -17,14 +17,14 @@ import torch
 
 import prepare
 import programs
+from extras.analysis import probes, views
+from extras.recipe import additions
 from model import GPT, GPTConfig
 from programs import Order
 from settings import Config
+from support import dataset, generation, log, scoring, stored
 from support.cli import InputError
-from support.net import additions, generation, probes, scoring, views
-from support.runs import log, stored
-from support.text import dataset
-from support.text.tokenizer import Tokenizer
+from support.tokenizer import Tokenizer
 
 AnyOrder = Sequence[int] | str | None  # [0, 1, 1], "0,1,1", or the run's own
 

@@ -8,9 +8,9 @@ Runs that differ only in their seed are also pooled, for an interval over seeds.
 import difflib
 from pathlib import Path
 
-from support import cli
-from support.runs import figures, pairing, records, source
-from support.runs.records import Record, Rows
+from extras.analysis import figures, pairing, records
+from extras.analysis.records import Record, Rows
+from support import cli, source
 
 _MOST_LINES = 60  # shown of each file's differences
 

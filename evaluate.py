@@ -23,12 +23,12 @@ import numpy as np
 import checkpoint
 import programs
 from checkpoint import Run
+from extras.analysis import views
+from extras.corpus import reading
+from extras.recipe import adapt
 from programs import Order
-from support import cli, hardware
+from support import cli, dataset, hardware, scoring, stored
 from support.cli import InputError
-from support.net import adapt, scoring, views
-from support.runs import stored
-from support.text import dataset, reading
 
 _MAX_PROGRAMS = 1000
 _MAX_LISTED = 50  # works; --json lists all

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from extras.recipe import additions
+from extras.recipe.ngram import Ngram
+from extras.recipe.reuse import Kept
 from spectral import Rescaler
-from support.net import additions
-from support.net.kernels import attend, dropout, soft_cap  # causal attention, F.dropout and 30 * tanh(x / 30)
-from support.net.ngram import Ngram
-from support.net.reuse import Kept
+from support.kernels import attend, dropout, soft_cap  # causal attention, F.dropout and 30 * tanh(x / 30)
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000

@@ -26,12 +26,12 @@ from pathlib import Path
 import certifi
 import numpy as np
 
-from support import cli
+from extras.corpus import reading, seen, splitting
+from extras.corpus.reading import END, START, decode
+from support import cli, dataset
 from support.cli import InputError
-from support.text import dataset, reading, seen, splitting
-from support.text.dataset import SPLITS, Works
-from support.text.reading import END, START, decode
-from support.text.tokenizer import GPT2_PATTERN, GPT4_PATTERN, MAX_VOCAB, WHOLE_WORD_PATTERN, Tokenizer
+from support.dataset import SPLITS, Works
+from support.tokenizer import GPT2_PATTERN, GPT4_PATTERN, MAX_VOCAB, WHOLE_WORD_PATTERN, Tokenizer
 
 VOCAB_SIZE = 2048
 _BYTES_PER_MERGE = 300  # of train; a short text cannot teach a model many tokens
@@ -251,7 +251,8 @@ def main(argv: list[str] | None = None) -> None:
     dataset.refuse_foreign(name)
     state = None
     if args.tokenizer_from:
-        from support.runs import lineage, stored  # here, because they bring torch with them
+        from extras.corpus import lineage  # here, because they bring torch with them
+        from support import stored  # here, because they bring torch with them
 
         state = stored.read(stored.locate(args.tokenizer_from))
     split_text = _split(args, name)

@@ -25,14 +25,14 @@ import torch
 import checkpoint
 import prepare
 import programs
+from extras.analysis import jobs, probes, records, report
+from extras.analysis.jobs import Job
+from extras.analysis.records import Record
+from extras.recipe import adapt
 from settings import Config
-from support import cli, configurator, costs, hardware
+from support import cli, configurator, costs, folder, hardware, scoring, source
 from support.cli import InputError
-from support.net import adapt, probes, scoring
-from support.runs import folder, jobs, records, report, source
-from support.runs.jobs import Job
-from support.runs.records import Record
-from support.text.dataset import Dataset
+from support.dataset import Dataset
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
 ADAPTED_ROWS = ("record", "record_cpu", "record_hour")  # these get an adaptive score too

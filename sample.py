@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 
 import checkpoint
-from support import cli, hardware
+from support import cli, generation, hardware
 from support.cli import InputError
-from support.net import generation
 
 
 def _unescape(text: str) -> str:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from settings import Config
 from support import cli, files, hardware
-from support.text.dataset import random_windows
+from support.dataset import random_windows
 
 MIN_BAND = 1e-6
 SAMPLE_TOKENS = 1024  # how much of a training batch the statistics come from

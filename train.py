@@ -22,13 +22,12 @@ import checkpoint
 import prepare
 import programs
 import spectral
+from extras.recipe import additions, minutes
 from model import GPT
 from settings import Config
-from support import cli, configurator, costs, hardware, ranks
-from support.net import additions, muon
-from support.runs import minutes, source, start, stored
-from support.runs.journal import Journal, Stats
-from support.text.dataset import Dataset, epoch_windows, random_windows, spread
+from support import cli, configurator, costs, hardware, muon, ranks, source, start, stored
+from support.dataset import Dataset, epoch_windows, random_windows, spread
+from support.journal import Journal, Stats
 
 BATCHES, ORDERS, DROPOUT, SECOND_ORDERS = range(4)  # a step's random streams
 

@@ -1,7 +1,7 @@
 # The record's recipe, sized for the text, the time and the machine: python train.py config/quick.py --dataset=book
 # docs/record.md says what the rule was fitted on. No GPU has run it.
 from prepare import ensure
-from support.text.dataset import Dataset
+from support.dataset import Dataset
 
 minutes = minutes or 10
 if dataset == "shakespeare":

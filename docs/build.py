@@ -13,10 +13,15 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).resolve().parent
 sys.path.insert(0, str(DOCS.parent))
 
+from extras.analysis import (
+    figures,  # noqa: E402
+    pairing,  # noqa: E402
+    records,  # noqa: E402
+    report,  # noqa: E402
+    views,  # noqa: E402
+)
+from extras.analysis.records import Record, Rows  # noqa: E402
 from support.files import save_picture  # noqa: E402
-from support.net import views  # noqa: E402
-from support.runs import figures, pairing, records, report  # noqa: E402
-from support.runs.records import Record, Rows  # noqa: E402
 
 RECORDS = DOCS / "records"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]

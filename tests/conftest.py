@@ -17,11 +17,11 @@ import programs
 import train
 from model import GPT, GPTConfig
 from settings import Config, resolve
+from support import log as runlog
+from support import source
 from support.configurator import parse_args
-from support.runs import log as runlog
-from support.runs import source
-from support.runs.journal import Journal
-from support.text.dataset import Dataset
+from support.dataset import Dataset
+from support.journal import Journal
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = (
@@ -156,7 +156,7 @@ def result(run):
 
 
 def copy_of_the_code(target):
-    for folder in "config", "support":
+    for folder in "config", "support", "extras":
         shutil.copytree(ROOT / folder, Path(target, folder))
     for path in ROOT.glob("*.py"):
         shutil.copy(path, target)

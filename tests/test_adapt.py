@@ -5,8 +5,9 @@ import pytest
 import torch
 from conftest import ADDITIONS, random_model
 
+from extras.recipe import adapt, reuse
 from model import GPT
-from support.net import adapt, reuse, scoring
+from support import scoring
 
 ORDER = [2, 0, 2]
 

@@ -11,7 +11,7 @@ from conftest import fit
 
 import checkpoint
 import evaluate
-from support.net import adapt, bytewise
+from extras.recipe import adapt, bytewise
 
 PIECES = [b"a", b"b", b" ", b"\n", b"ab", b"aba", b" ab", b"Ba", b"\xc3\xa9"]
 

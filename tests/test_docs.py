@@ -6,7 +6,7 @@ import runpy
 import pytest
 from conftest import ROOT
 
-from support.runs import records, report
+from extras.analysis import records, report
 
 BUILD = runpy.run_path(str(ROOT / "docs/build.py"))
 

@@ -14,8 +14,8 @@ import checkpoint
 import evaluate
 import prepare
 import reproduce
+from support import scoring
 from support.cli import InputError
-from support.net import scoring
 
 
 @pytest.fixture

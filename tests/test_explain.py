@@ -9,8 +9,8 @@ from conftest import fit
 
 import checkpoint
 import evaluate
+from extras.analysis import probes
 from support.cli import InputError
-from support.net import probes
 
 
 def output(capsys, *args):

@@ -11,7 +11,7 @@ from conftest import fit, load, prose, result
 import checkpoint
 import prepare
 from support.cli import InputError
-from support.text.dataset import Dataset
+from support.dataset import Dataset
 
 
 def prepared(files, *flags, name="toy"):

@@ -11,9 +11,9 @@ from conftest import prose
 from test_prepare import folder, texts
 
 import prepare
+from extras.corpus import reading
 from support.cli import InputError
-from support.text import reading
-from support.text.dataset import Dataset
+from support.dataset import Dataset
 
 SONGS = [f'{prose(2, i)}"Oh, no; not\tthat", é {i}\n' for i in range(30)]
 

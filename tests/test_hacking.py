@@ -37,13 +37,12 @@ import programs
 import reproduce
 import sample
 import train
+from extras.recipe import adapt
 from model import GPT, Block
 from settings import Config
-from support import configurator
+from support import configurator, generation, scoring, source
+from support import log as runlog
 from support.cli import InputError
-from support.net import adapt, generation, scoring
-from support.runs import log as runlog
-from support.runs import source
 
 PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
 SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
@@ -213,9 +212,7 @@ def test_a_run_keeps_its_source_with_its_config_files_and_their_modules(toy, mon
     del sys.modules["hacks"], sys.modules["hacks.layers"]
     files = {path.relative_to(kept).as_posix(): path.read_bytes() for path in kept.rglob("*.py")}
     assert source.digests(files) == result("run")["code"] and files["model.py"] == (ROOT / "model.py").read_bytes()
-    assert {"train.py", "support/net/muon.py", "config/loop.py", "config/mine.py", "config/hacks/layers.py"} < set(
-        files
-    )
+    assert {"train.py", "support/muon.py", "config/loop.py", "config/mine.py", "config/hacks/layers.py"} < set(files)
 
 
 def test_only_the_posts_samplers_as_they_stand_are_scored_as_the_stack_alone(monkeypatch):

@@ -13,14 +13,13 @@ from conftest import ADDED, TINY, after_step, assert_same_run, config, fit, resu
 import compare
 import reproduce
 import train
-from support import costs, hardware
+from extras.analysis import records
+from extras.recipe import minutes
+from support import costs, dataset, hardware, scoring, start
+from support import log as runlog
 from support.cli import HERE, InputError
-from support.net import scoring
-from support.runs import log as runlog
-from support.runs import minutes, records, start
-from support.runs.journal import Stats
-from support.text import dataset
-from support.text.dataset import Dataset
+from support.dataset import Dataset
+from support.journal import Stats
 
 UNTIMED = [flag for flag in TINY if not re.match("--(max_iters|warmup_iters|eval_interval)", flag)]
 

@@ -6,7 +6,7 @@ import torch
 from conftest import ADDITIONS, config, random_model, tokenizer_of_size
 
 import checkpoint
-from support.net.kernels import attend, dropout
+from support.kernels import attend, dropout
 
 
 def plain_logits(model, tokens, order):

@@ -20,10 +20,11 @@ from hypothesis import strategies as st
 
 import checkpoint
 import prepare
+from extras.corpus import reading
+from support import dataset
 from support.cli import InputError
-from support.text import dataset, reading
-from support.text.dataset import SPLITS, Dataset
-from support.text.tokenizer import GPT4_PATTERN, Tokenizer
+from support.dataset import SPLITS, Dataset
+from support.tokenizer import GPT4_PATTERN, Tokenizer
 
 CORPUS = Path(os.environ.get("SHAKESPEARE_SOURCE") or "absent").resolve()
 TOKENIZER = Tokenizer.learn(toy_text(), 280)

@@ -12,7 +12,7 @@ import checkpoint
 import compare
 import reproduce
 import train
-from support.runs import records, report
+from extras.analysis import records, report
 
 RELEASE = ROOT / "tests/release"
 RUNS = "09ac547/shuffle 09ac547/pointer 76365ef/sampler 76365ef/record 7654516/ngram 7654516/tuned".split()

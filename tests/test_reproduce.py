@@ -22,13 +22,12 @@ import compare
 import prepare
 import reproduce
 import train
+from extras.analysis import jobs, pairing, records, report
 from settings import Config
-from support import hardware
+from support import folder, hardware, scoring
+from support import log as runlog
 from support.cli import InputError
 from support.configurator import parse_args
-from support.net import scoring
-from support.runs import folder, jobs, pairing, records, report
-from support.runs import log as runlog
 
 SAMPLER = """
 import programs

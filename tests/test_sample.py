@@ -14,9 +14,9 @@ import sample
 from checkpoint import Run
 from model import Block
 from settings import Config
+from support import generation
 from support.cli import InputError
-from support.net import generation
-from support.text.tokenizer import Tokenizer
+from support.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer.learn(toy_text(), 300)
 

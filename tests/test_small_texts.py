@@ -11,8 +11,8 @@ from conftest import config, fit, result, tiny_trainer, toy_text
 import checkpoint
 import prepare
 import train
-from support.net import ngram
-from support.net.ngram import Ngram
+from extras.recipe import ngram
+from extras.recipe.ngram import Ngram
 
 
 def plain_kneser_ney(text, context, size):

@@ -8,7 +8,7 @@ import checkpoint
 import spectral
 from settings import Config
 from spectral import Rescaler
-from support.net import scoring
+from support import scoring
 
 
 @pytest.fixture

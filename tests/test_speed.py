@@ -14,12 +14,12 @@ from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 import checkpoint
+from extras.recipe import voted
 from model import GPT
-from support import costs, hardware
+from support import costs, hardware, scoring
+from support import log as runlog
 from support.costs import window_bytes
-from support.net import scoring, voted
-from support.net.kernels import attend
-from support.runs import log as runlog
+from support.kernels import attend
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 
@@ -163,7 +163,9 @@ import os, pathlib, signal, sys, torch
 sys.path.insert(0, {str(ROOT)!r})
 import train
 from support import files
-from support.runs import folder, journal, log
+from support import folder
+from support import journal
+from support import log
 
 rank, ask = os.environ["RANK"], journal.Journal.told_to_stop
 

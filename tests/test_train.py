@@ -33,10 +33,10 @@ import prepare
 import programs
 import train
 from settings import Config, resolve
+from support import log as runlog
 from support.cli import InputError
-from support.net.muon import Muon
-from support.runs import log as runlog
-from support.runs.log import draw_curves
+from support.log import draw_curves
+from support.muon import Muon
 from train import lr_factor
 
 

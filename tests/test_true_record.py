@@ -16,10 +16,9 @@ import evaluate
 import sample
 import spectral
 import train
+from support import log as runlog
+from support import scoring, source, start
 from support.cli import InputError
-from support.net import scoring
-from support.runs import log as runlog
-from support.runs import source, start
 
 
 @pytest.fixture

@@ -5,10 +5,9 @@ import json
 import numpy as np
 import torch
 
-from support import hardware
-from support.net import scoring
-from support.net.ngram import Ngram
-from support.text.dataset import Dataset, spread
+from extras.recipe.ngram import Ngram
+from support import hardware, scoring
+from support.dataset import Dataset, spread
 
 TRAIN_TOKENS, CONTEXT, STRIDE = 12_500, 128, 64
 data = Dataset("shakespeare")

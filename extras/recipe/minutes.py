@@ -14,12 +14,10 @@ import torch
 import programs
 from programs import Order
 from settings import Config, left_to_the_clock
-from support import costs, hardware, ranks
+from support import costs, hardware, ranks, scoring, start
 from support.cli import InputError, say
-from support.net import scoring
-from support.runs import start
-from support.runs.journal import TRAIN_SAMPLE, Stats, extra_scorings
-from support.text.dataset import spread
+from support.dataset import spread
+from support.journal import TRAIN_SAMPLE, Stats, extra_scorings
 
 _TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
 _SPEED_SHARE = 0.004  # for a first, rough timing

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from extras.recipe import reuse
 from support.cli import InputError
-from support.net import reuse
-from support.text.tokenizer import Tokenizer
+from support.tokenizer import Tokenizer
 
 _HEALED = 4  # the most tokens at a prompt's end that may be chosen again
 _LONGEST_LOOP = 64  # tokens

@@ -9,9 +9,8 @@ from pathlib import Path
 import filelock
 
 from settings import Config
-from support import files
+from support import files, source, stored
 from support.cli import InputError, command
-from support.runs import source, stored
 
 SAMPLER = "sampler.py"  # the config file that defined the run's sampler, if one did
 SEEN = "seen.npz"

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from settings import TIMED_KEYS, Config, experiment
-from support import files
+from support import files, folder, log, scoring, stored
 from support.cli import InputError
-from support.net import scoring
-from support.runs import folder, log, stored
 
 FORMAT_VERSION = 1
 _MOST_FILES = 3  # that are named as differing

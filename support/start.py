@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import programs
+from extras.corpus import lineage, splitting
+from extras.corpus.reading import some
+from extras.corpus.seen import History
 from settings import HOW_KEYS, PLACE_KEYS, SCORE_KEYS, SHAPE_KEYS, Config, resolve
-from support import files, hardware, ranks
+from support import files, folder, hardware, ranks, source, stored
 from support.cli import InputError, say
 from support.configurator import apply_file
-from support.runs import folder, lineage, source, stored
-from support.runs.journal import Journal, Stats
-from support.text import splitting
-from support.text.dataset import Dataset, reopen, spread
-from support.text.reading import some
-from support.text.seen import History
+from support.dataset import Dataset, reopen, spread
+from support.journal import Journal, Stats
 
 
 def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:

@@ -15,13 +15,12 @@ from typing import Any
 from urllib.parse import quote
 
 import programs
+from extras.analysis import records
+from extras.analysis.records import Record
+from extras.corpus.reading import some
 from settings import HOW_KEYS, PLACE_KEYS, Config, experiment, left_to_the_clock, resolve
-from support import configurator, files
+from support import configurator, dataset, files, folder, log, source
 from support.cli import HERE, InputError, say
-from support.runs import folder, log, records, source
-from support.runs.records import Record
-from support.text import dataset
-from support.text.reading import some
 
 _POLL_SECONDS = 0.2
 _LONGEST_TAG = 120  # characters; it has to fit a file name

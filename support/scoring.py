@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from extras.recipe import reuse
 from programs import Order
 from settings import Config
 from support.cli import InputError
-from support.net import reuse
-from support.text.tokenizer import Tokenizer
+from support.tokenizer import Tokenizer
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
 STRETCHES = 64

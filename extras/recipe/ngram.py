@@ -5,7 +5,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
-from support.text.dataset import spread
+from support.dataset import spread
 
 _MOST_TOKENS = 2**21  # that are counted, from across the text; a checkpoint holds them, for --adapt too
 _LEAST_DISCOUNT = 0.1  # so that no token is ruled out

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import programs
 from programs import Order
-from support.net import scoring
+from support import scoring
 
 ENSEMBLE = 16  # orders, as in the post
 SAMPLE = 16_384  # tokens, since they are scored dozens of times

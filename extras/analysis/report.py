@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from extras.analysis import figures, pairing, records
+from extras.analysis.records import Record, Rows
+from extras.corpus.reading import some
 from settings import HOW_KEYS
-from support import files
-from support.net import scoring
-from support.runs import figures, pairing, records
-from support.runs.records import Record, Rows
-from support.text.reading import some
+from support import files, scoring
 
 END = "<!-- end -->"
 SCALES = ("cpu", "full")

@@ -19,12 +19,10 @@ from torch import Tensor
 import programs
 from programs import Order
 from settings import Config, in_use
-from support import cli, files, ranks
+from support import cli, files, generation, log, ranks, scoring, source, stored
 from support.cli import InputError, say
-from support.net import generation, scoring
-from support.runs import log, source, stored
-from support.runs.folder import Held
-from support.text.dataset import spread
+from support.dataset import spread
+from support.folder import Held
 
 TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 _EARLY_GAP = 0.25  # early scorings are this share of the steps so far apart

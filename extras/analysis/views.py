@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from support.files import save_picture
-from support.text.tokenizer import Tokenizer
+from support.tokenizer import Tokenizer
 
 SHADES = (231, 230, 229, 222, 216, 210, 203)  # of a terminal's 256 colours, from white to red
 BITS_PER_SHADE = 2

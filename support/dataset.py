@@ -16,7 +16,7 @@ import numpy as np
 
 from support.cli import InputError, command
 from support.files import not_ours
-from support.text.tokenizer import Tokenizer
+from support.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 SPLITS = ("train", "val", "test")

@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.net import bytewise, reuse, scoring
-from support.text.tokenizer import Tokenizer
+from extras.recipe import bytewise, reuse
+from support import scoring
+from support.tokenizer import Tokenizer
 
 CACHE_TOKENS = 65_536  # more than any play; beyond it, the oldest are forgotten
 CACHE_SHARPNESS = 20.0  # multiplies the cosine between hidden states

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from support import files
+from extras.corpus import seen
+from extras.corpus.seen import History
+from support import dataset, files, folder, stored
 from support.cli import InputError
-from support.runs import folder, stored
-from support.text import dataset, seen
-from support.text.seen import History
 
 
 def of_data(data: dataset.Dataset, parent: History | None) -> History:

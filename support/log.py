@@ -12,7 +12,7 @@ from tqdm import tqdm
 from settings import Config
 from support import files
 from support.cli import InputError, say
-from support.runs.folder import Held
+from support.folder import Held
 
 COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb")
 

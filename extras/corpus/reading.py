@@ -8,9 +8,10 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from extras.corpus import formats
+from support import dataset
 from support.cli import InputError
-from support.text import dataset, formats
-from support.text.dataset import Works
+from support.dataset import Works
 
 MAX_BYTES = 500_000_000
 _OTHER_ENCODING = "mend it or, if the whole file is in another encoding, give that as --encoding"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from extras.corpus import seen
+from extras.corpus.reading import Source, some, utf8_size
 from support.cli import InputError
-from support.text import seen
-from support.text.dataset import SPLITS, Works
-from support.text.reading import Source, some, utf8_size
+from support.dataset import SPLITS, Works
 
 _NAMES = {"train": "train", "test": "test"} | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 _SPLIT_WORD = re.compile(rf"(?<![^\W\d_])(?:{'|'.join(_NAMES)})(?![^\W\d_])")

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support.net.kernels import dropout, soft_cap
-from support.net.voted import Voted, add_up
+from extras.recipe.voted import Voted, add_up
+from support.kernels import dropout, soft_cap
 
 
 @dataclass(kw_only=True)

@@ -18,12 +18,12 @@ from support.cli import CHECKOUT, HERE, InputError
 _MANIFEST = ".written"  # in a copy: its files, so that only they are ever deleted
 _TAKE_NO_PART = {  # in training
     *"evaluate sample compare reproduce bench setup".split(),
-    *"support/net/adapt support/net/probes support/net/views support/text/formats".split(),
-    *(f"support/runs/{name}" for name in ("figures", "jobs", "pairing", "records", "report")),
+    *"extras/recipe/adapt extras/analysis/probes extras/analysis/views extras/corpus/formats".split(),
+    *(f"extras/analysis/{name}" for name in ("figures", "jobs", "pairing", "records", "report")),
 }
 _OURS = [
     *(HERE / f"{name}.py" for name in ("model", "spectral", "train", "prepare", "programs", "settings", "checkpoint")),
-    *sorted(HERE.glob("support/**/*.py")),
+    *sorted([*HERE.glob("support/*.py"), *HERE.glob("extras/**/*.py")]),
 ]
 _AT_IMPORT = {path: path.read_bytes() for path in _OURS}
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from support.runs import records
-from support.runs.records import Record
+from extras.analysis import records
+from extras.analysis.records import Record
 
 RESAMPLES = 10_000
 _ANGLES = 200_000  # points in the integral of Student's t

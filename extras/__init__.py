@@ -1,0 +1,1 @@
+"""Everything beyond the post. The post's configs run with this folder deleted."""

@@ -1,0 +1,1 @@
+"""Looking at runs: --explain, figures, tables and confidence intervals."""

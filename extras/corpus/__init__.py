@@ -1,0 +1,1 @@
+"""Your own text: reading it, splitting it, and finding its overlap with training text."""

@@ -1,1 +1,0 @@
-"""Kernels, Muon and the record's additions; scoring, adapting, generating and probing."""

@@ -1,1 +1,0 @@
-"""Tokenizers and token files, and reading and splitting a user's text."""
