@@ -24,7 +24,6 @@ import checkpoint
 import programs
 from checkpoint import Run
 from extras.analysis import views
-from extras.corpus import reading
 from extras.recipe import adapt
 from programs import Order
 from support import cli, dataset, hardware, scoring, stored
@@ -42,7 +41,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     text, how = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=dataset.SPLITS, help="a split of the run's dataset (default: val)")
     text.add_argument("--input", type=Path, nargs="+", metavar="PATH", help="score these files or folders instead")
-    reading.add_flags(parser)
+    cli.add_reading_flags(parser)
     how.add_argument("--order", action="append", help="such as 0,1,1,5; several make an ensemble (default: its own)")
     how.add_argument("--programs", type=int, metavar="N", help="an ensemble of N orders from the run's sampler")
     parser.add_argument("--seed", type=int, default=0, help="seeds those orders")
@@ -78,14 +77,9 @@ def _is_run(path: Path) -> bool:
 
 def _texts(args: argparse.Namespace) -> dict[str, str]:
     """The text of each file of --input."""
-    texts: dict[str, str] = {}
-    for path in args.input:
-        source = reading.Source(path, args.encoding, args.field, args.raw)
-        found = {name: "".join(text for _, text in works) for name, works in source.files.items() if works}
-        if source.gone.total():
-            print(source.account(sum(map(reading.utf8_size, found.values()))), file=sys.stderr)
-        texts |= {str(source.root / name): text for name, text in found.items()}
-    return texts
+    from extras.corpus import reading
+
+    return reading.files_to_score(args.input, args.encoding, args.field, args.raw)
 
 
 def _parts(run: Run, args: argparse.Namespace, split: str) -> list[Part]:

@@ -127,3 +127,11 @@ def main() -> None:
         run(importlib.import_module(f"layershuffle.{script}").main)
     else:
         sys.exit(f"error: there is no command {script!r}; choose from {', '.join(SCRIPTS)}")
+
+
+def add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that say how to read --input, which prepare.py and evaluate.py share."""
+    parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--field", help="the column or field that holds the text (default: the only one with text)")
+    how.add_argument("--raw", action="store_true", help="take tables and JSON as they stand, markup and all")

@@ -163,16 +163,13 @@ def test_a_name_that_only_holds_such_a_word_is_no_split(capsys):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_one_file_in_another_encoding_is_to_be_converted(encoding):
-    with pytest.raises(InputError, match="b.txt.*differs from others.*save it as utf-8") as error:
+def test_one_file_in_another_encoding_is_named_and_not_skipped(encoding):
+    with pytest.raises(InputError, match="b.txt, line 1 is not utf-8 text; convert that file.*--encoding"):
         folder({"a.txt": "café\n", "b.txt": "café\n".encode(encoding)})
-    assert "--encoding" not in str(error.value)
-    with pytest.raises(InputError, match="--encoding"):
-        folder({"a.txt": "café au lait\n".encode(encoding)})
 
 
 def test_overlap_ignores_white_space_and_unicode_form(capsys):
     rewrapped = "".join(word + " \n"[i % 3 == 0] for i, word in enumerate(prose(300).split()))
     files = {"a.txt": prose(900), "b.txt": unicodedata.normalize("NFD", rewrapped), "c.txt": prose(99, 1)}
     folder(files, "--val", "b.txt", "--test", "c.txt")
-    assert "train also holds 100% of val and 0% of test" in capsys.readouterr().out
+    assert "training text also holds 100% of val and 0% of test" in capsys.readouterr().out

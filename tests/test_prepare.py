@@ -8,6 +8,7 @@ import re
 import shutil
 import ssl
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -134,13 +135,51 @@ def test_tinyshakespeare_has_nanogpts_split_and_no_test(monkeypatch):
     monkeypatch.setenv("TINYSHAKESPEARE_SOURCE", "tiny.txt")
     with pytest.raises(prepare.DownloadError, match="another text.*TINYSHAKESPEARE_SOURCE"):
         prepare.ensure("tinyshakespeare")
-    monkeypatch.setattr(prepare, "_TINY_SHA256", hashlib.sha256(text.encode()).hexdigest())
+    monkeypatch.setattr(prepare, "_TINY_SHA256", hashlib.sha256(text.encode()).hexdigest()[:16])
     prepare.ensure("tinyshakespeare")
     data, cut = Dataset("tinyshakespeare"), int(len(text) * 0.9)
     assert [data.tokenizer.decode(data.tokens(split)) for split in ("train", "val")] == [text[:cut], text[cut:]]
     assert data.meta["test_tokens"] == 0 and data.tokenizer.spec["pattern"] == GPT4_PATTERN
     with pytest.raises(InputError, match="no test split"):
         data.tokens("test")
+
+
+def test_under_torchrun_the_other_ranks_wait_for_the_first(server, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    server("book")
+    waiting = threading.Thread(target=prepare.ensure, args=["shakespeare"], daemon=True)
+    sleeping, sleep = threading.Event(), prepare.time.sleep
+    monkeypatch.setattr(prepare.time, "sleep", lambda seconds: (sleeping.set(), sleep(0.01)))
+    waiting.start()
+    assert sleeping.wait(10) and waiting.is_alive() and not Path("data").exists()
+    prepare.main([])  # as the first rank does
+    waiting.join(10)
+    assert not waiting.is_alive()
+
+
+def test_the_built_in_texts_need_neither_extras_nor_torch():
+    shutil.copytree(ROOT / "support", "support")
+    shutil.copy(ROOT / "prepare.py", ".")
+    Path("book.txt").write_bytes(edition())
+    code = "import sys, prepare; prepare.ensure('shakespeare'); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-E", "-c", code], check=True, env=os.environ | {"SHAKESPEARE_SOURCE": "book.txt"})
+    assert texts("shakespeare")[0].startswith("FIRST")
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [("--input a.txt --dataset pydoc", "another name"), ("--dataset mine", "--input"), ("--val a.txt", "--input")],
+)
+def test_a_built_in_name_and_a_text_of_ones_own_do_not_mix(flags, message):
+    with pytest.raises(InputError, match=message):
+        prepare.main(flags.split())
+
+
+def test_a_built_in_text_can_take_a_runs_tokenizer(server):
+    server("book")
+    run = ROOT / "tests/release/09ac547/runs/shuffle"
+    prepare.main(["--tokenizer_from", str(run)])
+    assert Dataset("shakespeare").tokenizer.spec == checkpoint.load_run(run).tokenizer.spec
 
 
 def test_a_users_text_may_be_called_tinyshakespeare(toy):
@@ -171,6 +210,14 @@ def test_another_edition_downloads_splits_by_works_and_says_that_it_differs(serv
     for work in data.meta["val_works"]:
         assert data.tokenizer.decode(data.tokens("val")[work["start"] :]).lstrip().startswith(work["title"])
     assert "val text differs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("lost, times", [(b"Contents", 1), (b"MIDDLE", 1), (b"AS YOU", 2)])
+def test_an_edition_whose_works_cannot_be_found_is_refused(monkeypatch, lost, times):
+    Path("book.txt").write_bytes(edition().replace(lost, b"OTHER", times))
+    monkeypatch.setenv("SHAKESPEARE_SOURCE", "book.txt")
+    with pytest.raises(InputError, match="this edition.*use a copy"):
+        prepare.main([])
 
 
 @pytest.mark.parametrize("path", ["missing", "cut", "cut-silently"])
@@ -251,18 +298,16 @@ def test_the_locale_changes_no_token(toy):
     "content, flags, message",
     [
         ("café\n".encode("latin-1") * 9, [], "in put é.txt.*--encoding"),
-        ("é\r\n".encode() * 9 + b"it\x92s\n", [], "line 10: the byte 0x92"),
-        (b"ab\n" * 30_000 + b"\0", [], "line 30001: a NUL"),
-        (gzip.compress(b"ab\n" * 9, mtime=0), [], "unpack"),
-        ("ab\n".encode("utf-16"), [], "is UTF-16"),
+        ("é\r\n".encode() * 9 + b"it\x92s\n", [], "line 10 is not utf-8 text; convert that file"),
+        (b"ab\n" * 30_000 + b"\0", [], "line 30001 is not utf-8"),
+        ("ab\n".encode("utf-16"), [], "line 1 is not utf-8.*--encoding"),
         (b"ab\n" * 10, ["--encoding", "utf-16"], "not utf-16"),
         (b'{"text": "a"}\n\n{"text": "b', ["--field", "text"], "line 3 is not whole JSON"),
         (b'{"body": "a", "text": 7}', ["--field", "text"], "line 1 has no text.*body"),
         (b'{"text": "\\ud83d"}', ["--field", "text"], "line 1.*half of a character"),
         (b"", [], "empty"),
-        (b"a\0b\n" * 9, [], "binary"),
         (b"one line\n", [], "too few lines"),
-        (b"\n\n\n", [], "too few lines"),
+        (b"\n\n\n", [], "empty"),
         (b"ab ab\nab\nab", [], "too short"),
         (b"ab\n" * 9, ["--vocab_size", "65537"], "uint16"),
         (b"ab\n" * 9, ["--encoding", "klingon"], "unknown --encoding"),
@@ -320,7 +365,7 @@ def test_a_messy_folder_is_read_whole_and_once_and_split_by_bytes(capsys):
     assert shares(parts) == pytest.approx([0.9, 0.05, 0.05], abs=0.005)
     out = capsys.readouterr().out
     assert accounted(out) == (sum(path.stat().st_size for path in Path("in").rglob("*") if path.is_file()),) * 2
-    (note,) = re.findall("\nskipped .*", out)
+    note = "".join(re.findall("\nskipped .*", out))
     assert all(name in note for name in ("empty", "Thumbs.db", "a.gz", ".git/HEAD", "ch2 (1).txt"))
     assert "wrote" in out and "noisy" in out and "0% of val and 0% of test" in out
     assert folder({}) == parts and "replaced" in capsys.readouterr().out
@@ -368,7 +413,7 @@ def test_text_without_line_ends_is_cut_between_words_or_at_least_letters(gap, en
 @pytest.mark.parametrize("line_end", ["\n", " "])
 def test_the_share_of_val_and_test_that_train_holds_is_told(capsys, line_end):
     prepared((prose(1900) + prose(50) + prose(50, seed=1)).replace("\n", line_end))
-    found = re.search(r"note: train also holds (\d+)% of val and (\d+)% of test", capsys.readouterr().out)
+    found = re.search(r"note: the training text also holds (\d+)% of val and (\d+)% of test", capsys.readouterr().out)
     assert [int(share) for share in found.groups()] == pytest.approx([0, 50], abs=5)
 
 

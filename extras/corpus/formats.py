@@ -11,7 +11,7 @@ from typing import Any
 from support.cli import InputError
 
 MAX_NESTING = 100
-_TABLES, _JSON = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
 _STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _ROLES, _CONTENTS = ("role", "from", "speaker"), ("content", "value", "text")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -27,9 +27,9 @@ Parser = Callable[[str, Path, str | None], Iterator[Row]]
 def parser(path: Path, text: str, must: bool) -> Parser | None:
     """What reads this file, or None for plain text. If it `must` have fields, any other file is taken for a table."""
     suffix = path.suffix.lower()
-    if suffix in _JSON or (suffix not in _TABLES and _STARTS_AS_JSON.match(text)):
+    if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and _STARTS_AS_JSON.match(text)):
         return _json_rows
-    return _table_rows if suffix in _TABLES or must else None
+    return _table_rows if suffix in TABLE_SUFFIXES or must else None
 
 
 def documents(rows: list[Row], path: Path, field: str | None) -> tuple[str, list[tuple[int, str]]]:

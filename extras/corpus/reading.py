@@ -1,10 +1,8 @@
 """From a file or folder to its documents, with an account of every byte."""
 
-import argparse
-import codecs
-import io
 import os
 import re
+import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -14,10 +12,18 @@ from support.cli import InputError
 from support.dataset import Works
 
 MAX_BYTES = 500_000_000
-_OTHER_ENCODING = "mend it or, if the whole file is in another encoding, give that as --encoding"
 _HEAD = 65_536  # the bytes that tell whether a file is binary
-_PACKED = re.compile(rb"\x1f\x8b|PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar[\0 ]", re.S)
-START, END = (re.compile(rf"^[ \t]*\*\*\* ?{w} OF TH\w+ PROJECT GUTENBERG.*\n?", re.M) for w in ("START", "END"))
+_COMPRESSED = "compressed (unpack them first)"
+_NOT_TEXT = {  # why a file is skipped, by its suffix
+    **dict.fromkeys(".gz .tgz .zip .bz2 .xz .zst .lz4 .7z .rar .tar".split(), _COMPRESSED),
+    **dict.fromkeys(".pdf .doc .docx .odt .rtf .epub .mobi .pptx".split(), "not plain text (save them as .txt)"),
+    **dict.fromkeys(".xls .xlsx .ods .parquet .arrow".split(), "binary tables (save them as .csv)"),
+}
+# A file with one of these suffixes is meant as text, so if it cannot be decoded that is an error and not a skip.
+_TEXT = (".txt", ".md", *formats.TABLE_SUFFIXES, *formats.JSON_SUFFIXES)
+
+# Project Gutenberg's wrapping
+_START, _END = (re.compile(rf"^[ \t]*\*\*\* ?{w} OF TH\w+ PROJECT GUTENBERG.*\n?", re.M) for w in ("START", "END"))
 _LONGEST_HEADER = 5000
 _HEADER = re.compile(  # where it begins, before a START line
     r"(?:^|\ufeff)[* ]*(?:The )?Project Gutenberg(?:['’]s| e-?book| e-?text)"
@@ -39,47 +45,29 @@ def utf8_size(text: str) -> int:
     return len(text.encode())
 
 
-def _not_text(raw: bytes, encoding: str) -> str | None:
-    """What a file is, by its first bytes, if it is plainly not text."""
-    if _PACKED.match(raw):
-        return "compressed"
-    head = raw[:_HEAD].decode(encoding, errors="replace")
-    garbled = "\ufffd" in head[:-1] and re.search(r"[\x01-\x07\x0e-\x19]", head)
-    if "\0" in head or garbled or raw.startswith(b"%PDF-"):
-        return "UTF-16 or UTF-32" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "binary"
-    return None
-
-
-def decode(raw: bytes, name: object, encoding: str = "utf-8", remedy: str = _OTHER_ENCODING) -> str:
-    """The text, with LF line ends and no BOM."""
+def _decode(path: Path, encoding: str) -> str:
+    """The file's text, with LF line ends and no BOM."""
     try:
-        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read().removeprefix("\ufeff")
+        text = path.read_text(encoding)
         if "\0" not in text:
-            return text
-        before, fault = text[: text.index("\0")], "a NUL byte"
-    except LookupError as error:
-        raise InputError(f"unknown --encoding {encoding!r}; try one such as cp1252 or utf-16") from error
+            return text.removeprefix("\ufeff")
+        before = text.partition("\0")[0]
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, errors="replace")
-        fault = f"the byte {error.object[error.start]:#04x}"
-    except UnicodeError as error:
-        raise InputError(f"{name} is not {encoding} ({error}); give its true --encoding") from error
+    except UnicodeError:  # UTF-16 without a BOM
+        before = ""
     line = 1 + len(re.findall(r"\r\n?|\n", before))
-    kind = _not_text(raw, encoding)
-    if kind == "compressed":
-        raise InputError(f"{name} is compressed, or an archive; unpack it first, or save the document as plain text")
-    if kind:
-        raise InputError(
-            f"{name} is {kind} (line {line} has {fault}); {'give plain text' if kind == 'binary' else remedy}"
-        )
-    raise InputError(f"{name}, line {line}: {fault} after {before[-20:]!r} is not {encoding} text; {remedy}")
+    raise InputError(
+        f"{path}, line {line} is not {encoding} text; convert that file to {encoding} or, if all of your files "
+        "share another encoding, give it as --encoding, such as cp1252 or utf-16"
+    )
 
 
 def body(text: str) -> str:
     """The text without Project Gutenberg's headers and licences. Whatever stands beside a book stays."""
-    parts, kept = START.split(text), []
+    parts, kept = _START.split(text), []
     for i, part in enumerate(parts, 1):
-        stretches = END.split(part)
+        stretches = _END.split(part)
         last = stretches[-1]
         if i < len(parts) and (headers := list(_HEADER.finditer(last, max(0, len(last) - _LONGEST_HEADER)))):
             stretches[-1] = last[: headers[-1].start()]
@@ -93,6 +81,22 @@ def some(names: list[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def _why_skip(name: str, path: Path, encoding: str) -> str | None:
+    """Why a file that was found in a folder is not read, if it is not."""
+    suffix = path.suffix.lower()
+    if "/." in f"/{name}" or path.name == "desktop.ini":
+        return "hidden"
+    if not path.is_file():
+        return "links to folders, or special files"
+    if path.name in dataset.FILES and dataset.is_ours(path):
+        return "written by prepare.py"
+    if suffix in _NOT_TEXT or suffix in _TEXT:
+        return _NOT_TEXT.get(suffix)
+    with open(path, "rb") as file:
+        head = file.read(_HEAD).decode(encoding, errors="replace")
+    return "binary (if they are text in UTF-16, save them as UTF-8)" if "\0" in head else None
+
+
 class Source:
     """A file or a folder, read. A plain file is one document, and so is each row of a table or of JSON."""
 
@@ -104,17 +108,18 @@ class Source:
         self.gone: Counter[str] = Counter()
         self.skipped: dict[str, list[str]] = defaultdict(list)
 
-        decode(b"", path, encoding)  # refuses an unknown encoding
-        names = self._text_files(encoding) if path.is_dir() else [path.name]
+        try:
+            "".encode(encoding)
+        except LookupError as error:
+            raise InputError(f"unknown --encoding {encoding!r}; try one such as cp1252 or utf-16") from error
+        if not path.exists():
+            raise InputError(f"there is no file or folder {path}; check the path given as --input")
+        names = self._text_files(encoding)
         if (total := sum((self.root / name).stat().st_size for name in names)) > MAX_BYTES:
             raise InputError(f"the input is {total:,} bytes and the limit is {MAX_BYTES:,}; give a part of it")
         self.bytes_read += total
         for name in names:
-            try:
-                text = decode((self.root / name).read_bytes(), self.root / name, encoding)
-            except InputError:
-                self._blame_the_odd_file(name, names, encoding)
-                raise
+            text = _decode(self.root / name, encoding)
             self.files[name] = []
             for title, document in self._documents(name, text, field, raw):
                 if document.strip():
@@ -122,44 +127,24 @@ class Source:
                 else:
                     self.skip(title, utf8_size(document), "empty")
         if not any(self.files.values()):
-            lack = f"has no text in a field {field!r}" if field else "is empty, or has too few lines of text"
-            raise InputError(f"{path} {lack}; give a text file, a table or JSON, or a folder of them")
+            raise InputError("\n".join([f"{path} has no text to read", *self._skips()]))
 
     def _text_files(self, encoding: str) -> list[str]:
-        """Those under the folder, in the same order on every system."""
-        paths = [path for path in self.root.rglob("*") if path.is_symlink() or not path.is_dir()]
+        """The names of the files to read, in the same order on every system. The others are noted as skipped."""
+        in_folder = self.path.is_dir()
+        paths = self.root.rglob("*") if in_folder else [self.path]
+        found = [path.relative_to(self.root).as_posix() for path in paths if path.is_symlink() or not path.is_dir()]
         names = []
-        for name in sorted((path.relative_to(self.root).as_posix() for path in paths), key=os.fsencode):
+        for name in sorted(found, key=os.fsencode):
             path = self.root / name
-            reason: str | None
-            if any(part.startswith(".") for part in name.split("/")) or path.name == "desktop.ini":
-                reason = "hidden"
-            elif not path.is_file():
-                reason = "not a file, nor a link to one"
-            elif path.name in dataset.FILES and dataset.is_ours(path):
-                reason = "written by prepare.py"
-            else:
-                with open(path, "rb") as file:
-                    reason = _not_text(file.read(_HEAD), encoding)
-            if reason and not reason.startswith("UTF"):
+            reason = _why_skip(name, path, encoding) if in_folder else _NOT_TEXT.get(path.suffix.lower())
+            if reason:
                 length = path.stat().st_size if path.is_file() else 0
                 self.bytes_read += length
                 self.skip(name, length, reason)
             else:
                 names.append(name)
         return names
-
-    def _blame_the_odd_file(self, name: str, names: list[str], encoding: str) -> None:
-        """Where another --encoding would garble the files that are right as they are, advise against it."""
-        raw = (self.root / name).read_bytes()
-        for other in names:
-            try:
-                text = decode((self.root / other).read_bytes(), other, encoding)
-            except InputError:
-                continue
-            if _not_text(raw, encoding) or not text.isascii():
-                remedy = f"this file differs from others here, such as {other}, so convert it: save it as {encoding}"
-                decode(raw, self.root / name, encoding, remedy)
 
     def _documents(self, name: str, text: str, field: str | None, raw: bool) -> Works:
         path, alone = self.root / name, not self.path.is_dir()
@@ -186,14 +171,22 @@ class Source:
             parts.append(f"{abs(change):,} {'added' if change > 0 else 'dropped'} in line ends and encoding")
         lines = [f"read {self.bytes_read:,} bytes: " + ", ".join([*parts, f"{kept:,} kept"])]
         lines += [f"took the field {field!r} of {some(names)}" for field, names in self.fields.items() if field]
-        if self.skipped:
-            lines.append("skipped " + "; ".join(f"{why}: {some(names)}" for why, names in self.skipped.items()))
-        return "\n".join(lines)
+        return "\n".join(lines + self._skips())
+
+    def _skips(self) -> list[str]:
+        return [f"skipped {len(names):,} as {why}: {some(names)}" for why, names in self.skipped.items()]
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that say how to read --input."""
-    parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
-    how = parser.add_mutually_exclusive_group()
-    how.add_argument("--field", help="the column or field that holds the text (default: the only one with text)")
-    how.add_argument("--raw", action="store_true", help="take tables and JSON as they stand, markup and all")
+def files_to_score(paths: list[Path], encoding: str, fields: str | None, raw: bool) -> dict[str, str]:
+    """The text of each file of evaluate.py's --input, by its name."""
+    texts = {}
+    for path in paths:
+        source = Source(path, encoding, fields, raw)
+        kept_bytes = 0
+        for name, works in source.files.items():
+            if text := "".join(text for _, text in works):
+                texts[str(source.root / name)] = text
+                kept_bytes += utf8_size(text)
+        if source.gone.total():
+            print(source.account(kept_bytes), file=sys.stderr)  # stdout may be JSON
+    return texts

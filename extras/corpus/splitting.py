@@ -123,7 +123,7 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, W
             source.skip(name, sum(utf8_size(text) for _, text in source.files.pop(name)), "not named for a split")
     files = {split: [name for name in source.files if where.get(name, "train") == split] for split in SPLITS}
     splits = {split: [work for name in files[split] for work in source.files[name]] for split in SPLITS}
-    print(source.account(sum(map(_bytes, splits.values()))))
+    print(source.account(sum(map(total_bytes, splits.values()))))
     if named:
         print("by name: " + "; ".join(f"{split} is {some(files[split])}" for split in SPLITS if files[split]))
     for split in "train", *where.values():
@@ -132,7 +132,7 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, W
     return splits, came_split
 
 
-def _bytes(works: Works) -> int:
+def total_bytes(works: Works) -> int:
     return sum(utf8_size(text) for _, text in works)
 
 
@@ -141,24 +141,24 @@ def fill(
 ) -> dict[str, Works]:
     """Move text from train to the `wanted` splits. None of it is `known`: what a run has trained on."""
     splits, name, old = dict(given), source.path.resolve().name, Works()
-    free, size = splits["train"], int(_SHARE * sum(map(_bytes, splits.values())))
+    free, size = splits["train"], int(_SHARE * sum(map(total_bytes, splits.values())))
     if listed := shuffle and not source.fields:  # rows are held out at random as it is
         lines = [f"{line}\n" for _, text in free for line in text.removesuffix("\n").split("\n")]
         np.random.RandomState(0).shuffle(lines)
         free = [(name, line) for line in lines]
     if known is not None:
         old, free = seen.sift(known, free)
-        if wanted and old and _bytes(free) // 4 < min(size, _LINE):
+        if wanted and old and total_bytes(free) // 4 < min(size, _LINE):
             raise InputError(
-                f"only {_bytes(free):,} bytes of {source.path} are new to that run, which is too little for a val; "
-                "add more text, or leave out --tokenizer_from and train from scratch"
+                f"only {total_bytes(free):,} bytes of {source.path} are new to that run, which is too little for a "
+                "val; add more text, or leave out --tokenizer_from and train from scratch"
             )
     if listed:
         old, free = ([(name, "".join(line for _, line in part))] if part else [] for part in (old, free))
     if len(free) == 1 and len(wanted) == 2 and not old and (parts := _cut_at_lines(*free[0])):
-        if all(abs(_bytes(parts[split]) - size) <= max(_TOLERANCE * size, _LINE) for split in wanted):
+        if all(abs(total_bytes(parts[split]) - size) <= max(_TOLERANCE * size, _LINE) for split in wanted):
             return parts
-    size = min(size, _bytes(free) // 4)  # there may be little left to choose from
+    size = min(size, total_bytes(free) // 4)  # there may be little left to choose from
     may_cut = len(free) < len(SPLITS) or (not source.fields and size > _LINE)
     if size == 0 and wanted:
         raise InputError(f"{source.path} is too short, and has too few lines to split three ways; give more text")
@@ -171,6 +171,6 @@ def refuse_known(held_out: Works, known: np.ndarray, run: str, remedy: str) -> N
     """For text that somebody else chose to hold out."""
     old, _ = seen.sift(known, held_out)
     whole = set(held_out).intersection(work for work in old if utf8_size(work[1]) >= _WORK)
-    if whole or _bytes(old) > _CHANCE * _bytes(held_out):
+    if whole or total_bytes(old) > _CHANCE * total_bytes(held_out):
         titles = some(list(dict.fromkeys(title.partition(", part ")[0] for title, _ in old)))
-        raise InputError(f"{run} has trained on {_bytes(old):,} bytes of the held-out text ({titles}); {remedy}")
+        raise InputError(f"{run} has trained on {total_bytes(old):,} bytes of the held-out text ({titles}); {remedy}")
