@@ -20,9 +20,9 @@ import torch
 import prepare
 import programs
 import train
-from extras.analysis import report
+from extras.analysis import report, speed
 from settings import Config, resolve
-from support import cli, costs, hardware
+from support import cli, hardware
 from support.dataset import Dataset
 
 SLOW_BATCH = 2  # windows in a full-scale step without CUDA, where the real 32 take minutes
@@ -46,11 +46,11 @@ def worker(cfg: Config, pipe: Connection) -> None:
     hardware.set_up(hardware.pick_device(cfg.device))
     training = train.Training(cfg, Dataset(cfg.dataset))
     while count := pipe.recv():
-        steps, start = range(training.steps, training.steps + count), hardware.clock(training.device)
+        steps, start = range(training.steps, training.steps + count), speed.clock(training.device)
         train.fit(training, steps.stop)
-        seconds = hardware.clock(training.device) - start
+        seconds = speed.clock(training.device) - start
         orders = [programs.draw(cfg, train.stream(cfg, train.ORDERS, step), step) for step in steps]
-        flops = sum(costs.step_flops(cfg, len(order), training.data.tokenizer.vocab_size) for order in orders)
+        flops = sum(speed.step_flops(cfg, len(order), training.data.tokenizer.vocab_size) for order in orders)
         memory = _peak_memory(training.device)
         if training.device.type == "cuda":
             torch.cuda.empty_cache()  # make room for the other path
@@ -110,7 +110,7 @@ def main(argv: list[str] | None = None) -> None:
     device = hardware.pick_device(args.device)
     flags = {"device": args.device, "dataset": "pydoc", "spectral_start": 0}  # speed does not depend on the text
     in_use = args.scale or resolve([], flags).scale
-    peak = hardware.matmul_peak(device, hardware.pick_dtype("auto", device))
+    peak = speed.matmul_peak(device, hardware.pick_dtype("auto", device))
     result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
     if args.quick:
         cfg = resolve([cli.HERE / "config/quick.py"], flags | {"scale": in_use, "dataset": args.quick})

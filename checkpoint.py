@@ -1,25 +1,24 @@
 """A trained run, from Python.
 
     run = checkpoint.load_run("runs/shuffle-shakespeare-cpu")
-    run.score(text), run.token_bits(text), run.generate("ROMEO.", seed=1), run.explain(), run.log
+    run.score(text), run.logits(text), run.token_bits(text), run.generate("ROMEO.", seed=1), run.explain(), run.log
 
 Nothing here runs code from a run's folder.
 """
 
-import sys
+import importlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+import model as gpt  # not `from model import GPT`, which would keep the old class after importlib.reload(model)
 import prepare
 import programs
-from extras.analysis import probes, views
-from extras.recipe import additions
-from model import GPT, GPTConfig
 from programs import Order
 from settings import Config
 from support import dataset, generation, log, scoring, stored
@@ -29,38 +28,59 @@ from support.tokenizer import Tokenizer
 AnyOrder = Sequence[int] | str | None  # [0, 1, 1], "0,1,1", or the run's own
 
 
-def build_model(cfg: Config, tokenizer: Tokenizer) -> GPT:
-    config = GPTConfig()  # it gets every key, so that a new one need not be declared twice
+def build_model(cfg: Config, tokenizer: Tokenizer) -> gpt.GPT:
+    config = gpt.GPTConfig()  # it gets every option, so that a new one need not be declared twice
     vars(config).update(asdict(cfg), vocab_size=tokenizer.vocab_size, attn_dropout=cfg.attention_dropout())
-    model = GPT(config)
-    if isinstance(model.wte, additions.RichEmbedding):
-        model.wte.spell(tokenizer.by_id)
-    return model
+    if not cfg.has_recipe_model():
+        return gpt.GPT(config)
+    from extras.recipe import gpt as recipe
+
+    if recipe.GPT is not gpt.GPT:  # model.py has been reloaded, so its subclass must be too
+        importlib.reload(recipe)
+    return recipe.RecipeGPT(config, tokenizer.by_id)
 
 
 @dataclass
 class Run:
     cfg: Config
-    model: GPT
-    order: Order
+    model: gpt.GPT
+    order: Order  # that it is evaluated in
     tokenizer: Tokenizer
     opening: int  # the token before an empty prompt
-    fingerprint: str = ""  # of its dataset
     path: Path = Path()  # of the checkpoint
+    fingerprint: str = ""  # of its dataset
+    roots: list[Path] = field(default_factory=list)  # where its data/ may be
+    texts: list[dict[str, Any]] = field(default_factory=list)  # that it trained on
+    draws: list[Order] = field(default_factory=list)  # orders from its sampler
+    own_sampler: bool = False  # its sampler was not one of programs.py
     finished: bool = True
     faithful: bool = True  # today's code gives the losses that it gave when it was saved
-    draws: list[Order] | None = None  # from its sampler; an older checkpoint kept none
-    own_sampler: bool = False
+
+    def __repr__(self) -> str:
+        size = sum(p.numel() for p in self.model.parameters())
+        return f"<Run {self.path}: {self.cfg.program} on {self.cfg.dataset}, {size:,} parameters>"
 
     def score(self, text: str, order: AnyOrder = None) -> float:
         """Bits per byte: static, at the run's stride and context. The first token is only context, and not counted."""
-        tokens = self.encode(text)
-        return float(self._bits(tokens, order).sum(dtype=np.float64) / self.tokenizer.token_bytes[tokens[1:]].sum())
+        tokens = self.to_evaluate(text)
+        return scoring.bpb(self._bits(tokens, order), tokens[1:], self.tokenizer)
 
     def token_bits(self, text: str, order: AnyOrder = None) -> list[tuple[str, float]]:
         """Each token's text and its bits, which are 0 for the first. Tokens that share a character are joined."""
-        tokens = self.encode(text)
+        from extras.analysis import views
+
+        tokens = self.to_evaluate(text)
         return views.by_token(tokens, self._bits(tokens, order), self.tokenizer)
+
+    def encode(self, text: str) -> Tensor:
+        """The text's tokens (T,), ready for run.model."""
+        return torch.from_numpy(self.tokenizer.encode(text).astype(np.int64)).to(self.model.wte.weight.device)
+
+    @torch.no_grad()
+    def logits(self, text: str | Tensor, order: AnyOrder = None) -> Tensor:
+        """The next token's logits (T, vocab_size) at each position of a text or of its tokens, up to block_size."""
+        tokens = self.encode(text) if isinstance(text, str) else text
+        return self.model(tokens, order=self.pick(order))[0].reshape(*tokens.shape, -1)
 
     def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
         """The prompt and its continuation. Options: seed, max_new_tokens, temperature, top_k, top_p and stop."""
@@ -68,14 +88,9 @@ class Run:
 
     def explain(self, text: str | None = None, order: AnyOrder = None, split: str = "val") -> dict[str, Any]:
         """What evaluate.py --explain finds, on a text or a split. docs/formats.md lists the fields."""
-        tokens = dataset.spread(self.tokens(split) if text is None else self.encode(text), probes.SAMPLE)
-        unscored = 0 if text is None else int(self.tokenizer.token_bytes[tokens[0]])
-        try:
-            orders = [] if self.cfg.program == "stack" else self.ensemble(probes.ENSEMBLE)
-        except InputError as error:
-            print(f"the ensemble is left out: {error}", file=sys.stderr)
-            orders = []
-        return probes.probe(replace(self, order=self.pick(order)), tokens, orders, unscored)
+        from extras.analysis import probes
+
+        return probes.probe(replace(self, order=self.pick(order)), text, split)
 
     @property
     def log(self) -> list[dict[str, float]]:
@@ -88,28 +103,27 @@ class Run:
         return self.order if order is None else programs.checked([int(i) for i in order], self.cfg.n_layer)
 
     def ensemble(self, count: int, seed: int = 0) -> list[Order]:
-        """Orders that the run's sampler drew. The seed picks where in the kept ones to begin."""
-        if self.draws:
-            first = seed and programs.ENSEMBLE_DEPTHS * np.random.default_rng(seed).integers(len(self.draws))
-            return [self.draws[(first + i) % len(self.draws)] for i in range(count)]
-        if self.own_sampler or self.cfg.program not in programs.SAMPLERS:
+        """Orders from the run's sampler. The seed picks where to begin among those in the checkpoint."""
+        if not self.draws:
             raise InputError(
-                f"{self.path} is too old to have kept the draws of its sampler, and a run's code is not run to get "
-                "them; name orders yourself, with --order A --order B"
+                f"{self.path} holds no orders from its sampler, and a run's code is not run to get them; "
+                "name orders yourself, with --order A --order B"
             )
-        return programs.ensemble(self.cfg, count, seed)
+        first = programs.ENSEMBLE_DEPTHS * np.random.default_rng(seed).integers(len(self.draws)) if seed else 0
+        return [self.draws[(first + i) % len(self.draws)] for i in range(count)]
 
     def dataset(self) -> dataset.Dataset:
-        prepare.ensure(self.cfg.dataset)
-        return dataset.reopen(self.cfg.dataset, self.fingerprint)
+        if not any(dataset.exists(self.cfg.dataset, root) for root in self.roots):
+            prepare.ensure(self.cfg.dataset)
+        return dataset.reopen(self.cfg.dataset, self.fingerprint, self.roots)
 
     def tokens(self, split: str) -> np.ndarray:
-        """Of train, only those that it trained on."""
+        """A split's tokens. Of train, only those that the run trained on."""
         return dataset.spread(self.dataset().tokens(split), self.cfg.train_tokens if split == "train" else 0)
 
-    def encode(self, text: str, name: str = "the text") -> np.ndarray:
+    def to_evaluate(self, text: str, name: str = "the text") -> np.ndarray:
         if len(tokens := self.tokenizer.encode(text)) < 2:
-            raise InputError(f"{name} has under two tokens, and the first is never scored; give a longer one")
+            raise InputError(f"{name} has under two tokens, and the first is never predicted; give a longer one")
         return tokens
 
     def _bits(self, tokens: np.ndarray, order: AnyOrder) -> np.ndarray:
@@ -123,17 +137,14 @@ def load_run(run: str | Path | None = None, device: torch.device | str = "cpu") 
     state = stored.read(path := stored.locate(run or stored.newest()))
     cfg, tokenizer = Config(**state["config"]), Tokenizer(state["tokenizer"])
     model = build_model(cfg, tokenizer).to(device).eval()
-    stored.load_weights(model, state["model"])
+    model.order = state["order"]
     return Run(
         cfg,
         model,
-        state["order"],
-        tokenizer,
-        state["opening"] if "opening" in state else generation.likely_opening(tokenizer),
-        state["fingerprint"],
-        path,
+        tokenizer=tokenizer,
+        path=path,
+        roots=stored.data_roots(path, state),
         finished=stored.is_finished(path, state),
-        faithful=stored.is_faithful(path, state, model),
-        draws=state.get("draws"),
-        own_sampler=state.get("own_sampler", False),
+        faithful=stored.load_for_evaluation(model, state, path),
+        **{name: state[name] for name in ("order", "opening", "fingerprint", "texts", "draws", "own_sampler")},
     )

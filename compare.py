@@ -1,6 +1,7 @@
 """Compare runs: what differs between them, their scores with paired intervals, and their curves in one picture.
 
-    python compare.py RUN RUN ...      # run folders, or records; each is held against the first
+    python compare.py RUN RUN ...      # run folders or result files; each is compared with the first
+    compare.runs(run, other_run)       # the same from Python
 
 Runs that differ only in their seed are also pooled, for an interval over seeds.
 """
@@ -8,11 +9,14 @@ Runs that differ only in their seed are also pooled, for an interval over seeds.
 import difflib
 from pathlib import Path
 
-from extras.analysis import figures, pairing, records
-from extras.analysis.records import Record, Rows
-from support import cli, source
+from matplotlib.figure import Figure
 
-_MOST_LINES = 60  # shown of each file's differences
+from checkpoint import Run
+from extras.analysis import figures, pairing, records, report
+from extras.analysis.records import Record, Rows
+from support import cli, files, source
+
+_MOST_LINES = 100  # shown of the differences between two runs' code
 
 
 def _against(record: Record, first: Record) -> dict[str, str]:
@@ -20,6 +24,7 @@ def _against(record: Record, first: Record) -> dict[str, str]:
     if "val_bpb" not in record:
         return {"note": f"unfinished, at step {record['step']} of {record['config']['max_iters']}"}
     line = {f"{split} bpb": f"{record[f'{split}_bpb']:.4f}" for split in ("train", "val")}
+    line["val, net alone"] = f"{record['val_net_bpb']:.4f}" if "val_net_bpb" in record else ""
     line["steps"] = f"{record['config']['max_iters']:,}"
     if record is first:
         return line
@@ -27,7 +32,7 @@ def _against(record: Record, first: Record) -> dict[str, str]:
         return line | {"note": reason}
     if record["seed"] != first["seed"]:
         line["note"] = "another seed, whose luck is part of the gap"
-    row = [record | {"seed": first["seed"]}]  # stretches of text pair up, whatever the seeds
+    row = [record | {"seed": first["seed"]}]  # segments of text pair up, whatever the seeds
     return line | {
         "val gap": pairing.spread(pairing.gaps(row, [first]), "+"),
         "95% over text": pairing.over_text(row, [first]),
@@ -56,60 +61,69 @@ def _pooled(runs: dict[str, Record]) -> list[dict[str, str]]:
 
 
 def _print_table(lines: list[dict[str, str]]) -> None:
-    columns = sorted(dict.fromkeys(column for line in lines for column in line), key=lambda column: column == "note")
-    cells = [columns, *([line.get(column, "") for column in columns] for line in lines)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    print()
+    columns = sorted(dict.fromkeys(name for line in lines for name in line), key=lambda name: name == "note")
+    print(report.table([dict.fromkeys(columns, "") | line for line in lines], for_terminal=True), end="\n\n")
 
 
-def _print_edits(runs: dict[str, Record]) -> None:
-    """The lines in which each version of a file differs from the first."""
-    for file, digests in records.edited(list(runs.values())).items():
-        texts: dict[str, tuple[str, str | None]] = {}  # by digest: a run that had it, and its text
-        for (name, record), digest in zip(runs.items(), digests, strict=True):
-            if digest and texts.get(digest, ("", None))[1] is None:
-                texts[digest] = name, source.find(file, digest, Path(record["config"]["out_dir"]))
-        (first, old), *others = texts.values()
-        for name, new in others:
-            if old is None or new is None:
-                print(f"{file} differs, but no copy of it was found for {first if old is None else name}.\n")
-                continue
-            names = f"{file} of {first}", f"{file} of {name}"
-            lines = list(difflib.unified_diff(old.splitlines(), new.splitlines(), *names, n=1, lineterm=""))
-            more = [f"... and {len(lines) - _MOST_LINES} more lines"] if len(lines) > _MOST_LINES else []
-            print("\n".join([*lines[:_MOST_LINES], *more, ""]))
+def _code(record: Record) -> source.Source:
+    """The copy in the run's folder, unless another run has taken the folder since."""
+    folder = Path(record["config"]["out_dir"])
+    return source.read(folder / "source") if folder.is_dir() and records.alike(record, records.of_run(folder)) else {}
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = cli.parser(__doc__)
-    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run's folder, or a record")
-    parser.add_argument("--out", type=Path, default="runs/compare.png", help="the picture (default: %(default)s)")
-    args = parser.parse_intermixed_args(argv)
-    runs = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in args.runs}
-    if len(runs) < 2:
+def _print_edits(first: str, second: str, runs: dict[str, Record]) -> None:
+    """The lines in which two runs' copies of the code differ."""
+    old, new = _code(runs[first]), _code(runs[second])
+    if not (old and new):
+        return print(f"The code of {second} differs, but no copy was found for {second if old else first}.\n")
+    lines: list[str] = []
+    for file in sorted(old | new, key=lambda name: (name not in old or name not in new, "/" in name)):
+        if source.digest(old.get(file, b"")) != source.digest(new.get(file, b"")):
+            before, after = (code.get(file, b"").decode(errors="replace").splitlines() for code in (old, new))
+            lines += difflib.unified_diff(before, after, f"{file} of {first}", f"{file} of {second}", n=1, lineterm="")
+    more = [f"... and {len(lines) - _MOST_LINES} more lines"] if len(lines) > _MOST_LINES else []
+    print("\n".join([*lines[:_MOST_LINES], *more, ""]))
+
+
+def runs(*given: Run | str | Path) -> Figure:
+    """Print how runs, run folders or result files compare with the first of them. Returns their curves."""
+    paths = [run.path.parent if isinstance(run, Run) else Path(run) for run in given]
+    found = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in paths}
+    if len(found) < 2:
         raise cli.InputError("there is only one run here; give two or more to compare")
-    if args.out.suffix not in (".png", ".svg", ".pdf"):
-        raise cli.InputError(f"--out must end in .png, .svg or .pdf, not {args.out}")
 
-    if varied := records.differences(list(runs.values())):
-        _print_table([{"what differs": what} | dict(zip(runs, values, strict=True)) for what, values in varied.items()])
+    if varied := records.differences(list(found.values())):
+        _print_table(
+            [{"what differs": what} | dict(zip(found, values, strict=True)) for what, values in varied.items()]
+        )
     else:
-        print("No key, data or code is known to differ.\n")
-    if unknown := [name for name, record in runs.items() if not record.get("code")]:
-        print(f"The code cannot be compared for {', '.join(unknown)}: no digest was kept.\n")
-    _print_edits(runs)
+        print("No config option, data or code is known to differ.\n")
+    by_code: dict[str, str] = {}
+    for name, record in found.items():
+        by_code.setdefault(record["code"], name)
+    original, *edited = by_code.values()
+    for name in edited:
+        _print_edits(original, name, found)
 
-    finished = {name: record for name, record in runs.items() if "val_bpb" in record}
-    first = next(iter(finished or runs))
-    lines = [{"run": name} | _against(record, runs[first]) for name, record in runs.items()]
+    finished = {name: record for name, record in found.items() if "val_bpb" in record}
+    first = next(iter(finished or found))
+    lines = [{"run": name} | _against(record, found[first]) for name, record in found.items()]
     _print_table(lines)
     if pooled := _pooled(finished):
         _print_table(pooled)
     if any("val gap" in line for line in lines):
         print(f"Gaps are from {first}, and below 0 is better. An interval over text says nothing of other seeds.")
-    figures.draw_runs(runs, args.out)
+    return figures.curves([(name if name in finished else f"{name} (unfinished)", r) for name, r in found.items()])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = cli.parser(__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run's folder, or a result file")
+    parser.add_argument("--out", type=Path, default="runs/compare.png", help="the picture (default: %(default)s)")
+    args = parser.parse_intermixed_args(argv)
+    if args.out.suffix not in (".png", ".svg", ".pdf"):
+        raise cli.InputError(f"--out must end in .png, .svg or .pdf, not {args.out}")
+    files.save_picture(runs(*args.runs), args.out)
     print(f"the curves are in {args.out}")
 
 

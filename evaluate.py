@@ -1,11 +1,11 @@
-"""Score a run in bits per byte, from a sliding window.
+"""Evaluate a run in bits per byte (bpb), from a sliding window.
 
 python evaluate.py [RUN]                     # val, with the run's own order; by default the newest run
 python evaluate.py RUN --split test --json
 python evaluate.py RUN --order 0,1,1,5       # any order; given twice, their ensemble
 python evaluate.py RUN --programs 16         # mean probability over 16 random orders
 python evaluate.py RUN1 RUN2                 # mean probability over several runs
-python evaluate.py RUN --adapt               # learn from the text as it is scored
+python evaluate.py RUN --adapt               # learn from the text as it is read
 python evaluate.py RUN --context 16384       # let a pointer see further than it was trained to
 python evaluate.py RUN --input a.txt b.txt   # any text that prepare.py reads
 python evaluate.py RUN --explain             # what depth, order, each block and copying are worth
@@ -14,7 +14,6 @@ python evaluate.py RUN --tokens              # the text, with each token's bits
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +22,14 @@ import numpy as np
 import checkpoint
 import programs
 from checkpoint import Run
-from extras.analysis import views
-from extras.recipe import adapt
 from programs import Order
 from support import cli, dataset, hardware, scoring, stored
 from support.cli import InputError
 
 _MAX_PROGRAMS = 1000
-_MAX_LISTED = 50  # works; --json lists all
+_MAX_LISTED = 50  # documents; --json lists all
 
-Part = tuple[np.ndarray, list[dict[str, Any]]]  # tokens that are scored as one text, and the works in them
+Part = tuple[np.ndarray, list[dict[str, Any]]]  # tokens that are read as one text, and the documents in them
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -40,12 +37,12 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or a checkpoint (default: the newest)")
     text, how = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=dataset.SPLITS, help="a split of the run's dataset (default: val)")
-    text.add_argument("--input", type=Path, nargs="+", metavar="PATH", help="score these files or folders instead")
+    text.add_argument("--input", type=Path, nargs="+", metavar="PATH", help="evaluate these files or folders instead")
     cli.add_reading_flags(parser)
     how.add_argument("--order", action="append", help="such as 0,1,1,5; several make an ensemble (default: its own)")
     how.add_argument("--programs", type=int, metavar="N", help="an ensemble of N orders from the run's sampler")
     parser.add_argument("--seed", type=int, default=0, help="seeds those orders")
-    parser.add_argument("--adapt", action="store_true", help="learn from text already scored, afresh for each work")
+    parser.add_argument("--adapt", action="store_true", help="learn from the text so far, afresh for each document")
     parser.add_argument("--stride", type=int, help="default: block_size / 8, or / 2 at CPU scale; --adapt caps at 128")
     parser.add_argument("--context", type=int, help="the most tokens that a prediction sees (default: the run's own)")
     view = parser.add_mutually_exclusive_group()
@@ -75,96 +72,101 @@ def _is_run(path: Path) -> bool:
     return checkpoint_file.suffix == ".pt" and checkpoint_file.is_file()
 
 
-def _texts(args: argparse.Namespace) -> dict[str, str]:
-    """The text of each file of --input."""
-    from extras.corpus import reading
-
-    return reading.files_to_score(args.input, args.encoding, args.field, args.raw)
-
-
-def _parts(run: Run, args: argparse.Namespace, split: str) -> list[Part]:
-    """Each file is a part, so that none is another's context. Its first token is not scored, and so not counted."""
-    if not args.input and not (split == "train" and run.cfg.train_tokens):
+def _parts(run: Run, texts: dict[str, str], split: str) -> list[Part]:
+    """Each file is a part, so that none is another's context. Its first token is not predicted, and so not counted."""
+    if not texts and not (split == "train" and run.cfg.train_tokens):
         return [(run.tokens(split), run.dataset().meta[f"{split}_works"])]
-    if args.input:
-        found = {name: run.encode(text, name) for name, text in _texts(args).items()}
-    else:
-        found = {"what the run trained on": run.tokens(split)}
-    sizes, skipped = run.tokenizer.token_bytes, int(bool(args.input))
-    return [(t, [{"title": name, "bytes": int(sizes[t[skipped:]].sum()), "start": 0}]) for name, t in found.items()]
+    found = {name: run.to_evaluate(text, name) for name, text in texts.items()}
+    parts, skipped = [], 1 if texts else 0
+    for name, tokens in (found or {"what the run trained on": run.tokens(split)}).items():
+        size = int(run.tokenizer.token_bytes[tokens[skipped:]].sum())
+        parts.append((tokens, [{"title": name, "bytes": size, "start": 0}]))
+    return parts
 
 
 def _members(runs: list[Run], args: argparse.Namespace) -> tuple[list[tuple[Run, Order, int]], int]:
-    """Each run, order and context that is scored, and their stride."""
+    """Each run, order and context that is evaluated, and their stride."""
     members = []
     for run in runs:
         if run.tokenizer.spec != runs[0].tokenizer.spec or not (args.input or run.fingerprint == runs[0].fingerprint):
-            raise InputError(f"{run.path} and {runs[0].path} were trained on different datasets; score them one by one")
+            raise InputError(f"{run.path} and {runs[0].path} were trained on different datasets; evaluate each alone")
         run.cfg.eval_context = args.context or run.cfg.eval_context
         orders = run.ensemble(args.programs, args.seed) if args.programs else map(run.pick, args.order or [None])
         members += [(run, order, args.context or scoring.report_context(run.cfg, run.model, order)) for order in orders]
-    usual = min(scoring.report_stride(run.cfg) for run in runs)
-    stride = args.stride if args.stride is not None else min(usual, adapt.STRIDE) if args.adapt else usual
-    for run, _, seen in members:
+    stride = min(scoring.report_stride(run.cfg) for run in runs)
+    if args.stride is not None:
+        stride = args.stride
+    elif args.adapt:
+        from extras.recipe import adapt
+
+        stride = min(stride, adapt.STRIDE)
+    for run, _, context in members:
         block_size = run.cfg.block_size
-        if not 1 <= stride <= min(seen, block_size):
-            raise InputError(f"--stride must be from 1 to block_size={block_size}, and within the context of {seen}")
+        if not 1 <= stride <= min(context, block_size):
+            raise InputError(f"--stride must be from 1 to block_size={block_size}, and within the context of {context}")
     return members, stride
 
 
-def _explain(run: Run, args: argparse.Namespace, source: str, split: str) -> None:
-    order = run.pick(args.order and args.order[0])
-    probe = run.explain("".join(_texts(args).values()) if args.input else None, order, split)
-    how = f"static, stride {probe['stride']}, order {programs.show(order)}"
-    heading = f"{source} {split}, {probe['tokens']:,} tokens of it: {probe['own_order']:.4f} bpb ({how})"
-    print(json.dumps(probe) if args.json else "\n".join([heading, *views.lines(probe)]))
-    views.draw(probe, picture := run.path.with_name("explain.png"))
-    print(f"the picture is {picture}", file=sys.stderr)
+def _bits(members: list[tuple[Run, Order, int]], part: Part, stride: int, adaptive: bool) -> np.ndarray:
+    """Two rows: each token's bits under the mean of the members, and the same without their n-grams."""
+    (tokens, works), each = part, []
+    for run, order, context in cli.progress(members, "ensemble") if len(members) > 1 else members:
+        if adaptive:
+            from extras.recipe import adapt
+
+            starts = [work["start"] for work in works]
+            rows = adapt.bits_and_net_bits(run.model, tokens, order, stride, starts, context, run.tokenizer)
+        else:
+            rows = scoring.bits_and_net_bits(run.model, tokens, order, stride, context)
+        each.append(rows[[0, -1]])
+    return scoring.mix(each)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = _parse(argv)
     hardware.keep_freed_memory()
     runs = [checkpoint.load_run(path, hardware.pick_device(args.device)) for path in args.runs]
-    run = runs[0]
-    source = ", ".join(map(str, args.input)) or run.cfg.dataset
+    run, source = runs[0], ", ".join(map(str, args.input)) or runs[0].cfg.dataset
     split = "input" if args.input else args.split or "val"
+    texts, result = {}, dict[str, Any]()
+    if args.input:
+        from extras.corpus import lineage, reading
+
+        texts = reading.files_to_score(args.input, args.encoding, args.field, args.raw)
+        result["trained_on"] = lineage.report_overlap(runs, texts)
+    if args.explain or args.tokens:
+        from extras.analysis import views
     if args.explain:
-        return _explain(run, args, source, split)
+        text = "".join(texts.values()) or None
+        return views.explain(run, text, args.order and args.order[0], split, f"{source} {split}", args.json)
 
-    (members, stride), parts = _members(runs, args), _parts(run, args, split)
+    (members, stride), parts = _members(runs, args), _parts(run, texts, split)
     by_part, by_work = [], dict[str, float]()
-    for tokens, works in parts:
-        starts = [work["start"] for work in works]
-        if args.adapt:
-            each = [
-                adapt.adaptive_bits(r.model, tokens, o, stride, starts, seen, r.tokenizer) for r, o, seen in members
-            ]
-        else:
-            each = [scoring.token_bits(r.model, tokens, order, stride, seen) for r, order, seen in members]
-        by_part.append(scoring.mix(each))
-        by_work |= scoring.per_work(by_part[-1], works)
-
-    bits, tokens = np.concatenate(by_part), np.concatenate([tokens for tokens, _ in parts])
+    for part in parts:
+        by_part.append(_bits(members, part, stride, args.adapt))
+        by_work |= scoring.per_work(by_part[-1][0], part[1])
+    rows, tokens = np.concatenate(by_part, axis=1), np.concatenate([tokens for tokens, _ in parts])
     size = sum(work["bytes"] for _, works in parts for work in works)
-    score, orders = float(bits.sum(dtype=np.float64) / size), [order for _, order, _ in members]
+    bpb, net_bpb = (float(bits.sum(dtype=np.float64) / size) for bits in rows)
     kind = "adaptive" if args.adapt else "static" if len(members) == 1 else "ensemble"
-    context = max(seen for *_, seen in members)
-    pieces = {"by_token": views.by_token(tokens, bits, run.tokenizer)} if args.tokens else {}
+    orders, context = [order for _, order, _ in members], max(context for *_, context in members)
+    if args.tokens:
+        result["by_token"] = views.by_token(tokens, rows[0], run.tokenizer)
     if args.json:
-        result = {"bpb": score, "kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders}
-        print(
-            json.dumps(result | {"context": context, "tokens": len(tokens), "bytes": size, "works": by_work} | pieces)
-        )
-        return
-    if pieces:
-        print(views.marked_up(pieces["by_token"]))
+        how = {"kind": kind, "dataset": source, "split": split, "stride": stride, "orders": orders, "context": context}
+        sizes = {"tokens": len(tokens), "bytes": size, "works": by_work}
+        return print(json.dumps({"bpb": bpb, "net_bpb": net_bpb} | how | sizes | result))
+
+    if args.tokens:
+        print(views.marked_up(result["by_token"]))
     used = f"order {programs.show(orders[0])}" if len(orders) == 1 else f"{len(orders)} orders"
     used += f" of {len(runs)} runs" if len(runs) > 1 else ""
-    print(f"{source} {split}: {score:.4f} bpb ({kind}, {scoring.sliding(run.cfg, stride, context)}, {used})")
+    print(f"{source} {split}: {bpb:.4f} bpb ({kind}, {scoring.sliding(run.cfg, stride, context)}, {used})")
     if 1 < len(by_work) <= max(_MAX_LISTED, len(args.input)):
         for title, value in by_work.items():
             print(f"  {value:.4f}  {title}")
+    if net_bpb != bpb:
+        print(f"the net alone, without its n-gram: {net_bpb:.4f} bpb")
 
 
 if __name__ == "__main__":

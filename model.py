@@ -3,7 +3,8 @@
     logits, loss = GPT(GPTConfig())(idx, targets, order=[3, 0, 0, 7])
 
 Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and soft-capped logits.
-Shapes are B windows of T tokens, at width C. `additions` and `Ngram` are not the post's, and are off by default.
+Shapes are B windows of T tokens, at width C. Training, evaluation and sampling all call GPT.forward, and the tuned
+recipe's model (extras/recipe/gpt.py) is a subclass, so an edit to this file reaches all of them.
 """
 
 import math
@@ -14,9 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.recipe import additions
-from extras.recipe.ngram import Ngram
-from extras.recipe.reuse import Kept
 from spectral import Rescaler
 from support.kernels import attend, dropout, soft_cap  # causal attention, F.dropout and 30 * tanh(x / 30)
 
@@ -25,7 +23,7 @@ ROPE_BASE = 10_000
 
 
 @dataclass
-class GPTConfig(additions.Keys):
+class GPTConfig:
     vocab_size: int = 2048
     block_size: int = 1024
     n_layer: int = 8
@@ -46,56 +44,50 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.wte: nn.Embedding | additions.RichEmbedding = nn.Embedding(config.vocab_size, config.n_embd)
+        self.order: Sequence[int] = range(config.n_layer)  # if a call names none; a loaded run sets its own
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         nn.init.normal_(self.wte.weight, std=0.02)
         shared = MLP(config) if config.shared_mlp else None
         self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
         self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
-        self.pointer = additions.Pointer(config) if config.pointer else None
-        self.ngram = Ngram(config.vocab_size, config.ngram) if config.ngram else None
-        if config.spelling or config.bigrams:
-            self.wte = additions.RichEmbedding(config, self.wte.weight)
         if config.spectral:  # last, so that the weights start as they would without it
             for block in self.blocks:
                 block.rescaler = Rescaler(config.n_embd, config.spectral_directions, config.spectral_bins)
 
+        # Rotary positions: pair i of a head's channels turns by position / ROPE_BASE^(i / half) radians.
         half = config.n_embd // config.n_head // 2
         angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
         self.register_buffer("rope", torch.stack([angles.cos(), angles.sin()]), persistent=False)  # (2, T, 1, half)
 
     def forward(
-        self, idx: Tensor, targets: Tensor | None = None, order: Sequence[int] | None = None, kept: Kept | None = None
+        self, idx: Tensor, targets: Tensor | None = None, order: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Logits and, given targets, the mean loss. Training, scoring and sampling all come through here.
-
-        A caller that moves along a text may pass the states that it has `kept`, and gets only the new tokens' logits.
-        """
+        """The logits and, given targets, the mean loss."""
+        idx = torch.atleast_2d(idx)  # a single text is a batch of one
         x = dropout(self.wte(idx), self.config.dropout if self.training else 0)  # (B, T, C)
-        x = kept.extend(self.trunk, x, order) if kept else self.trunk(x, order)
-        logits = self.predict(x, idx, kept.new if kept else 0)  # (B, T, vocab_size)
+        x = self.trunk(x, order)
+        logits = self.predict(x, idx)  # (B, T, vocab_size)
         loss = None if targets is None else self.loss(logits, targets)
         return logits, loss
 
     def trunk(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
-        """Run the blocks that `order` lists, with any repeats. No order means the plain stack."""
+        """Run the blocks that `order` lists, with any repeats."""
         T, n_layer = x.size(1), self.config.n_layer
         if T > self.config.block_size:
             raise ValueError(f"{T} tokens do not fit block_size={self.config.block_size}")
-        for i in range(n_layer) if order is None else order:
+        for i in self.order if order is None else order:
             if not 0 <= i < n_layer:
                 raise ValueError(f"the order names block {i}, but the blocks are 0 to {n_layer - 1}")
             x = self.blocks[i](x, self.rope[:, :T])
         return x
 
-    def predict(self, x: Tensor, idx: Tensor, last: int = 0) -> Tensor:
-        """Logits from the trunk's states: for all positions, or for only the `last` few."""
-        h = self.norm(x)
-        logits = soft_cap(F.linear(h[:, -last:], self.wte.weight).type_as(x))
-        logits = self.pointer.add_votes(logits, h, idx) if self.pointer else logits
-        return self.ngram(logits, idx) if self.ngram else logits
+    def predict(self, x: Tensor, idx: Tensor) -> Tensor:
+        """Logits from the trunk's states. The tokens `idx` are there for a subclass that copies from them."""
+        logits = F.linear(self.norm(x), self.wte.weight)
+        return soft_cap(logits.type_as(x))  # back in float32, if the matmul ran in half precision
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy, spelt out, which compiles to faster code than F.cross_entropy."""
+        """Cross-entropy, written out, which compiles to faster code than F.cross_entropy."""
         return (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, targets[..., None])).mean()
 
 
@@ -110,18 +102,18 @@ class Block(nn.Module):
         self.rescaler: nn.Module = nn.Identity()  # with --spectral, the post's neuron-switch rescaler
         self.mlp_norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
         self.mlp = mlp
-        self.attn_mix, self.mlp_mix = additions.mix(config), additions.mix(config)  # in the post, the identity
 
     def forward(self, x: Tensor, rope: Tensor) -> Tensor:
         p = self.dropout if self.training else 0
-        x = x + dropout(self.attn(self.attn_mix(self.attn_norm(x)), rope), p)
-        return x + dropout(self.mlp(self.mlp_mix(self.mlp_norm(self.rescaler(x)))), p)
+        x = x + dropout(self.attn(self.attn_norm(x), rope), p)
+        return x + dropout(self.mlp(self.mlp_norm(self.rescaler(x))), p)
 
 
 class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.n_head, self.dropout, self.window = config.n_head, config.attn_dropout, config.window
+        self.n_head, self.dropout = config.n_head, config.attn_dropout
+        self.attend = attend  # an attribute, so that a subclass of GPT can replace it
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
         self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
         nn.init.normal_(self.qkv.weight, std=0.02 / math.sqrt(2 * config.n_layer))
@@ -130,10 +122,10 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rope: Tensor) -> Tensor:
         B, T, C = x.shape
         q, k, v = self.qkv(x).view(B, T, 3, self.n_head, -1).unbind(2)  # each (B, T, heads, head size)
-        q, k = (rotate(F.rms_norm(t.type_as(x), t.shape[-1:], eps=NORM_EPS), rope) for t in (q, k))
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        p = self.dropout if self.training else 0
-        y = additions.attend_nearby(q, k, v, p, self.window) if 0 < self.window < T else attend(q, k, v, p)
+        q, k = (F.rms_norm(t.type_as(x), t.shape[-1:], eps=NORM_EPS) for t in (q, k))  # QK-norm
+        q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # each (B, heads, T, head size)
+        y = self.attend(q, k, v, self.dropout if self.training else 0)
         return self.proj(y.transpose(1, 2).reshape(B, T, C))
 
 

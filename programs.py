@@ -4,10 +4,8 @@ To add one, write a function like those below, here or in a config file, and tra
 It may take a third argument, `step`, counted from 0.
 """
 
-import contextlib
 import functools
 import inspect
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
@@ -21,7 +19,7 @@ from support.cli import InputError
 Order = list[int]
 Sampler = Callable[..., Order]  # (cfg, rng), or (cfg, rng, step)
 SAMPLERS: dict[str, Sampler] = {}
-ASCENDING = {"loop_in_place", "sorted"}  # these repeat a block in place (0, 0, 1, 1), and are scored so
+ASCENDING = {"loop_in_place", "sorted"}  # these repeat a block in place (0, 0, 1, 1), and are evaluated that way
 
 
 def sampler(function: Sampler) -> Sampler:
@@ -78,6 +76,7 @@ def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
 
 @functools.cache
 def _takes_step(function: Sampler) -> bool:
+    """A third argument is the step, unless it has both a default and another name."""
     third = list(inspect.signature(function).parameters.values())[2:3]
     return any(p.name == "step" or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD) for p in third)
 
@@ -102,86 +101,35 @@ def show(order: Order) -> str:
     return ",".join(map(str, order))
 
 
-# ---- Which orders a run is scored in ----
+# ---- The orders that a run is evaluated in ----
 
 _MANY = 1000
 ENSEMBLE_DEPTHS = 3
-KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # in a checkpoint, so that no later use of it needs its sampler
-_OWN_DRAWS = 4  # the most that are scored of a sampler's own
-# The post scores its samplers as the looped stack alone. One whose draws have another digest has been edited.
-_AS_IN_THE_POST = {
-    "loop": "794c85c2",
-    "loop_in_place": "d12d6e6f",
-    "shuffle": "e25f1ef7",
-    "sorted": "26cd28a4",
-    "permute": "6f0bbf01",
-    "layerdrop": "4ebad418",
-}
-
-
-def _many(cfg: Config, count: int) -> list[Order]:
-    """Draws from the first step to the last."""
-    rng = np.random.default_rng(0)
-    return [draw(cfg, rng, (cfg.max_iters - 1) * i // (count - 1)) for i in range(count)]
+KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # sampled orders in a checkpoint, so that using it never runs the sampler's code
 
 
 def depths(cfg: Config) -> list[int]:
-    """The lengths of many draws, so that a sampler need not declare how deep it goes."""
-    return [len(order) for order in _many(cfg, _MANY)]
+    """The lengths of many orders, from the first step to the last, so that a sampler need not declare its depth."""
+    rng = np.random.default_rng(0)
+    steps = [(cfg.max_iters - 1) * i // (_MANY - 1) for i in range(_MANY)]
+    return [len(draw(cfg, rng, step)) for step in steps]
 
 
 def looped(cfg: Config, loops: int) -> Order:
-    """The plain stack repeated, in the manner of this run's sampler."""
+    """The baseline's order repeated, in the manner of this run's sampler."""
     order = list(range(cfg.n_layer)) * loops
     return sorted(order) if cfg.program in ASCENDING else order
 
 
 def candidates(cfg: Config) -> list[Order]:
-    """The stack, looped 1, 2, ... times, up to the depth that the run trains at."""
+    """The baseline's order, looped 1, 2, ... times, up to the depth that the run trains at."""
     most = max(1, max(depths(cfg)) // cfg.n_layer)
     return [looped(cfg, loops) for loops in range(1, most + 1)]
 
 
-def typical(cfg: Config) -> Order:
-    """The candidate that is scored during training: the one at half the greatest depth."""
-    orders = candidates(cfg)
-    return orders[(len(orders) - 1) // 2]
-
-
-def digest_of_draws(cfg: Config) -> str:
-    """Tells samplers apart by what they do."""
-    return f"{zlib.crc32(repr(_many(cfg, 50)).encode()):08x}"
-
-
-def _own_draws(cfg: Config) -> list[Order]:
-    """A few orders that a sampler of the user's draws at the end of training."""
-    if cfg.program in _AS_IN_THE_POST:
-        at_its_sizes = replace(cfg, n_layer=8, min_depth=4, max_depth=32, min_loops=1, max_loops=4, layerdrop=0.2)
-        with contextlib.suppress(InputError):  # an edited one may not fit them
-            if digest_of_draws(at_its_sizes) == _AS_IN_THE_POST[cfg.program]:
-                return []
-    rng = np.random.default_rng(0)
-    distinct = dict.fromkeys(tuple(draw(cfg, rng)) for _ in range(4 * _OWN_DRAWS))
-    return [list(order) for order in distinct][:_OWN_DRAWS]
-
-
-def to_score(cfg: Config) -> list[Order]:
-    """The orders that choose the checkpoint."""
-    if cfg.eval_order:
-        return [parse(cfg.eval_order, cfg.n_layer)]
-    usual = typical(cfg)
-    return [usual, *(order for order in _own_draws(cfg) if order != usual)]
-
-
-def at_the_end(cfg: Config) -> list[Order]:
-    """The orders that compete to be the run's own."""
-    stacks = [] if cfg.eval_order else candidates(cfg)
-    return stacks + [order for order in to_score(cfg) if order not in stacks]
-
-
-def ensemble(cfg: Config, count: int, seed: int = 0) -> list[Order]:
+def ensemble(cfg: Config, count: int) -> list[Order]:
     """Orders from the run's sampler. Shuffles take 1/2, 3/4 and all of max_depth in turn."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     lengths = [max(cfg.min_depth, cfg.max_depth * quarters // 4) for quarters in (2, 3, 4)]
     fixed = [replace(cfg, min_depth=n, max_depth=n) for n in lengths]
     return [draw(fixed[i % ENSEMBLE_DEPTHS], rng) for i in range(count)]

@@ -5,11 +5,11 @@
     python reproduce.py baseline my_idea.py --hours 2     # a config of your own; stop after two hours
     python reproduce.py shuffle --seeds 0 --sweep weight_decay=1,2,4
     python reproduce.py --scale=full --hours 0.15         # on a GPU, nine minutes at a time
-    python reproduce.py --report                          # rebuild from the records; trains nothing
-    python reproduce.py --record RUN RECORD.json          # score one finished run, and write its record
+    python reproduce.py --report                          # rebuild from the result files; trains nothing
+    python reproduce.py --record RUN RECORD.json          # evaluate one finished run, and write its result file
 
-Other --key=value flags go to train.py. The same command again skips what is finished and resumes the rest. A run whose
-keys, dataset or code have changed is trained again, and the earlier one stays beside it in the table.
+Other --key=value flags go to train.py. The same command again skips what is finished and resumes the rest. A row whose
+config, dataset or code has changed is trained again as ROW~1, ROW~2 and so on, and the earlier ones stay in the table.
 """
 
 import argparse
@@ -19,24 +19,22 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import checkpoint
 import prepare
 import programs
-from extras.analysis import jobs, probes, records, report
+from extras.analysis import jobs, probes, records, report, speed
 from extras.analysis.jobs import Job
 from extras.analysis.records import Record
 from extras.recipe import adapt
 from settings import Config
-from support import cli, configurator, costs, folder, hardware, scoring, source
+from support import cli, configurator, folder, hardware, scoring, source
 from support.cli import InputError
 from support.dataset import Dataset
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
 ADAPTED_ROWS = ("record", "record_cpu", "record_hour")  # these get an adaptive score too
-SHARE_OF_PEAK = {"cpu": 0.3, "mps": 0.15, "cuda": 0.15}  # a rough guess, for the plan's times alone
 
 
 def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str], out: Path) -> list[Job]:
@@ -45,7 +43,7 @@ def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str]
         key, _, values = sweep.partition("=")
         swept.append(key)
         axes.append([f"--{key}={value}" for value in values.split(",")])
-    found: dict[Path, Job] = {}
+    found: dict[str, Job] = {}
     for row in rows or report.ROWS:
         row = report.ENSEMBLE_OF if row == "ensemble" else row
         file = Path(row if row.endswith(".py") else f"config/{row}.py")
@@ -56,7 +54,7 @@ def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str]
             job.wanted = () if point else _wanted(file.stem, seed)
             if not rows and file.stem == "baseline_decay" and job.cfg.scale != "full":
                 continue
-            if found.setdefault(job.record, job).first_folder != job.first_folder:
+            if found.setdefault(job.label, job).cfg != job.cfg:
                 raise InputError(f"two different configs are both named {file.stem}; rename one")
     return sorted(found.values(), key=lambda job: job.cfg.seed)  # one seed of every row first
 
@@ -70,31 +68,18 @@ def _devices(name: str) -> list[str]:
     """Where runs can go side by side: each GPU that works, or each core."""
     device = hardware.pick_device(name)
     if device.type == "cuda":
-        return [str(device)] if ":" in name else hardware.usable_gpus()
+        return [str(device)] if ":" in name else speed.usable_gpus()
     return ["cpu" for _ in range(torch.get_num_threads())] if device.type == "cpu" else [device.type]
 
 
-def _show(planned: list[Job], todo: list[Job], slots: list[str], threads: int) -> None:
+def _show(planned: list[Job], todo: list[Job], slots: list[str]) -> None:
     """Print the plan, in the order in which it will run."""
-    speed, seconds = math.inf, []
-    if todo:
-        device = torch.device(slots[0])
-        speed = SHARE_OF_PEAK[device.type] * hardware.matmul_peak(
-            device, hardware.pick_dtype(todo[0].cfg.dtype, device)
-        )
-        speed *= threads / torch.get_num_threads() if device.type == "cpu" else 1
     states = [job.status() for job in planned]
     for job, state in zip(planned, states, strict=True):
-        if job in todo and "train" in job.stages():
-            seconds.append(
-                job.cfg.max_iters * costs.step_flops(job.cfg, np.mean(programs.depths(job.cfg)).item()) / speed
-            )
-            state = f"about {seconds[-1] / 60:.0f} min  {state}"
-        print(f"  {job.record.stem:<32} scale {job.cfg.scale:<5} {state}".rstrip())
-    if seconds:
-        hours = max(sum(seconds) / len(slots), *seconds) / 3600
-        print(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time: expect about {hours:.1f} hours")
-    if any("as its code changed" in state for state in states) and not planned[0].reuse:
+        print(f"  {job.label:<32} scale {job.cfg.scale:<5} {job.cfg.max_iters:>6,} steps  {state}".rstrip())
+    if todo:
+        print(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time")
+    if any("as its code changed" in state for state in states):
         print("--reuse would keep the finished runs of earlier code, and mark them in the table")
 
 
@@ -105,9 +90,9 @@ def _finished_run(path: Path, device: str) -> tuple[Record, checkpoint.Run]:
         raise InputError(f"{path} is unfinished, at {steps}; if it is not still training, go on with: {remedy}")
     run = checkpoint.load_run(path, hardware.pick_device(device))
     if not run.finished:
-        raise InputError(f"{path} has lost the best.pt that its result is of; score it anew with: {remedy}")
-    if not run.faithful:
-        raise InputError(f"new scores of {path} would not be of the model that gave its val; use the code that it kept")
+        raise InputError(f"{path} has lost the best.pt that its result is of; evaluate it anew with: {remedy}")
+    if not run.faithful or (run.cfg.ngram and run.model.ngram is None):
+        raise InputError(f"new scores of {path} would not be of the model that gave its val; the note above says why")
     return record, run
 
 
@@ -119,10 +104,10 @@ def measure(path: Path, args: argparse.Namespace) -> Record:
 
     def scores(splits: list[str], orders: list[programs.Order], like: Record) -> Record:
         """At the stride and context of these other scores."""
-        found = {"stride": like["stride"], "context": records.context(record | like)}
+        found = {"stride": like["stride"], "context": like["context"]}
         for split in splits:
             tokens = data.tokens(split)
-            each = [scoring.token_bits(run.model, tokens, order, found["stride"], found["context"]) for order in orders]
+            each = [scoring.bits_and_net_bits(run.model, tokens, o, like["stride"], like["context"]) for o in orders]
             found |= scoring.summary(split, scoring.mix(each), tokens, run.tokenizer)
         return found
 
@@ -130,15 +115,12 @@ def measure(path: Path, args: argparse.Namespace) -> Record:
         record["test_bytes"] = 0  # so that nobody waits for a test score
     record |= scores(splits[1:], [run.order], record)
     if scoring.compares_with_post(run.cfg.dataset, run.cfg.block_size, record["val_bytes"]):
-        post = record.get(
-            "as_post", {"kind": "static", "stride": scoring.POST_CONTEXT, "context": scoring.POST_CONTEXT}
-        )
+        post = {"kind": "static", "stride": scoring.POST_CONTEXT, "context": scoring.POST_CONTEXT}
+        post |= record.get("as_post", {})
         record["as_post"] = post | scores([s for s in splits if f"{s}_bpb" not in post], [run.order], post)
     if args.ensemble:
         orders = run.ensemble(probes.ENSEMBLE)
-        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores(
-            splits, orders, record.get("as_post", record)
-        )
+        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores(splits, orders, records.as_post(record))
     if args.adapt:
         record["adaptive"] = _adaptive(run, data, splits)
     if args.probe:
@@ -155,7 +137,7 @@ def _adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
     for split in splits:
         tokens, clock = data.tokens(split), time.perf_counter()
         starts = [work["start"] for work in data.meta[f"{split}_works"]]
-        bits = adapt.adaptive_bits(run.model, tokens, run.order, stride, starts, context, run.tokenizer)
+        bits = adapt.bits_and_net_bits(run.model, tokens, run.order, stride, starts, context, run.tokenizer)
         found |= scoring.summary(split, bits, tokens, run.tokenizer)
         found[f"{split}_seconds"] = time.perf_counter() - clock
     return found
@@ -179,29 +161,29 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.allow_abbrev = False
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"a config file, or: {', '.join(report.ROWS)}")
     parser.add_argument("--seeds", help="such as 1,2,3 (the default; the longer rows take only 1)")
-    parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="scores val only; repeatable")
+    parser.add_argument(
+        "--sweep", action="append", default=[], metavar="KEY=A,B,C", help="leaves test alone; repeatable"
+    )
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="apply this after each row")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
     parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
-    parser.add_argument(
-        "--out", type=Path, default="results", help="for records, tables and figures (default: results)"
-    )
+    parser.add_argument("--out", type=Path, default="results", help="for the results (default: %(default)s)")
     parser.add_argument("--plan", action="store_true", help="print the plan and stop")
     parser.add_argument("--report", action="store_true", help="only rebuild the tables and figures")
     parser.add_argument("--device", default="auto")
-    one = parser.add_argument_group("one run's record")
+    one = parser.add_argument_group("one run's result file")
     one.add_argument("--record", nargs=2, type=Path, metavar=("RUN", "RECORD.json"))
-    one.add_argument("--trial", action="store_true", help="part of a search, so leave test unscored")
-    one.add_argument("--ensemble", action="store_true", help=f"also score an ensemble of {probes.ENSEMBLE} orders")
-    one.add_argument("--adapt", action="store_true", help="also score it as evaluate.py --adapt does")
+    one.add_argument("--trial", action="store_true", help="part of a search, so do not evaluate test")
+    one.add_argument("--ensemble", action="store_true", help=f"also evaluate an ensemble of {probes.ENSEMBLE} orders")
+    one.add_argument("--adapt", action="store_true", help="also evaluate it as evaluate.py --adapt does")
     one.add_argument("--probe", action="store_true", help="also keep what evaluate.py --explain shows")
     one.add_argument("--command", default="", help="the command that trained it, to keep in the record")
     args, flags = parser.parse_known_intermixed_args(_joined(argv))
     if not args.hours > 0 or (args.jobs is not None and args.jobs < 1):
         raise InputError("--hours and --jobs must be above 0")
     if args.record and (args.rows or flags):
-        raise InputError(f"--record scores a run as it stands, so it takes no {[*args.rows, *flags][0]}")
+        raise InputError(f"--record evaluates a run as it stands, so it takes no {[*args.rows, *flags][0]}")
     if not args.record and (args.trial or args.ensemble or args.adapt or args.probe or args.command):
         raise InputError("--trial, --ensemble, --adapt, --probe and --command go with --record RUN RECORD.json")
     return args, args.config + flags + ([] if args.device == "auto" else [f"--device={args.device}"])
@@ -209,34 +191,35 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def main(argv: list[str] | None = None) -> None:
     args, flags = _parse(sys.argv[1:] if argv is None else argv)
-    deadline, out = time.monotonic() + 3600 * args.hours, args.out
+    deadline, out = time.time() + 3600 * args.hours, args.out
     if args.record:
         hardware.keep_freed_memory()
-        records.refuse_foreign(args.record[1])
+        if args.record[1].suffix != ".json":
+            raise InputError(f"a result file's name must end in .json, unlike {args.record[1]}")
         return records.write(args.record[1], measure(args.record[0], args))
     if args.report:
         if not (out / "records").is_dir():
-            raise InputError(f"there are no records in {out}; run reproduce.py without --report first")
+            raise InputError(f"there are no result files in {out}; run reproduce.py without --report first")
         return report.write(out)
 
     report.refuse_foreign(out)
     planned = plan(args.rows, args.seeds, args.sweep, flags, out)
     for job in planned:
         job.reuse = args.reuse
+        if not args.plan:  # a job's hash covers its data, so that comes first
+            prepare.ensure(job.cfg.dataset)
+            Dataset(job.cfg.dataset)  # a missing one is refused once, not by every run
     todo = [job for job in planned if job.stages()]
     devices = _devices(planned[0].cfg.device)
     slots = list(itertools.islice(itertools.cycle(devices), min(args.jobs or len(devices), len(todo))))
     threads = max(1, torch.get_num_threads() // max(1, len(slots)))
-    _show(planned, todo, slots, threads)
+    _show(planned, todo, slots)
     if args.plan:
         return
 
-    for name in {job.cfg.dataset for job in todo}:
-        prepare.ensure(name)
-        Dataset(name)  # a missing one is refused once, not by every run
     for job in planned:
-        job.tidy()
-    failures = jobs.run(todo, slots, threads, deadline)
+        job.mark_if_reused()
+    failures = jobs.Runner(slots, threads, deadline).run(todo)
     if (out / "records").is_dir():
         report.write(out)
     if failures:

@@ -17,6 +17,16 @@ supported() {  # rustbpe has no wheel for a later one
     case $("$1" --version 2>/dev/null) in "Python 3.1"[0-4].*) ;; *) return 1 ;; esac
 }
 
+# Run a command, pass on any signal to stop (bash would not), and wait until it has saved and ended.
+stoppable() {
+    "$@" <&0 &
+    local child=$! status=0
+    trap 'kill "$child" 2>/dev/null || :' INT TERM HUP
+    while wait "$child" && status=0 || status=$?; kill -0 "$child" 2>/dev/null; do :; done  # a signal ends a wait early
+    trap - INT TERM HUP
+    return $status
+}
+
 find_python() {
     for name in python3 python python3.{14..10}; do
         if supported "$name"; then echo "$name"; return; fi
@@ -61,7 +71,8 @@ install() {  # the requirements in these files, unless the last install had them
     echo "installing into .venv; a torch with CUDA is a download of several GB"
     rm -f "$venv/installed.txt"
     echo "$wanted" >"$venv/wanted.txt"
-    "$python" -m pip install -r "$venv/wanted.txt" || fail "pip failed, as above; run this again, or see docs/setup.md"
+    stoppable "$python" -m pip install -r "$venv/wanted.txt" ||
+        fail "pip failed, as above; run this again, or see docs/setup.md"
     mv "$venv/wanted.txt" "$venv/installed.txt"
 }
 
@@ -76,7 +87,7 @@ install requirements.txt
 
 # train.py exits with 3 if, and only if, the download fails. It never changes dataset itself.
 status=0
-"$python" "$here/train.py" "$@" || status=$?
+stoppable "$python" "$here/train.py" "$@" || status=$?
 if [ $status -ne 3 ] || [[ "$*" == *--init_from[=\ ]resume* ]]; then
     exit $status
 fi

@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--num_samples", type=int, default=1)
     parser.add_argument("--max_new_tokens", type=int, default=300)
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
-    parser.add_argument("--top_k", type=int, default=0, help="draw from the K likeliest tokens (default: all)")
+    parser.add_argument("--top_k", type=int, default=0, help="sample from the K likeliest tokens (default: all)")
     parser.add_argument("--top_p", type=float, default=1.0, help="or from the likeliest that make up this probability")
     parser.add_argument("--stop", default="", help=r"end a sample just before this text, which takes \n and \t too")
     parser.add_argument("--order", help="block indices, such as 0,1,1,5 (default: the run's own)")

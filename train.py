@@ -5,7 +5,7 @@
     python train.py --init_from=resume --out_dir=RUN
     torchrun --nproc_per_node=4 train.py config/shuffle.py
 
-Later wins: the keys' defaults, the scale (config/cpu.py), config files, flags.
+Later values win: the defaults, then the scale (config/cpu.py), then config files, then flags.
 """
 
 import copy
@@ -19,14 +19,12 @@ import torch
 from torch import Tensor, nn
 
 import checkpoint
-import prepare
 import programs
 import spectral
-from extras.recipe import additions, minutes
 from model import GPT
-from settings import Config
-from support import cli, configurator, costs, hardware, muon, ranks, source, start, stored
-from support.dataset import Dataset, epoch_windows, random_windows, spread
+from settings import Config, resolve
+from support import cli, configurator, costs, hardware, muon, ranks, source, start
+from support.dataset import Dataset, random_windows, spread
 from support.journal import Journal, Stats
 
 BATCHES, ORDERS, DROPOUT, SECOND_ORDERS = range(4)  # a step's random streams
@@ -38,14 +36,14 @@ def fit(run: "Training", until: int, journal: Journal | None = None) -> None:
     for step in range(run.steps, until):
         batch = run.batch(step)  # (batch_size, block_size + 1) tokens
 
-        # The post's idea: each step runs the blocks in an order of its own. Shuffling draws 4 to 32 of the 8 blocks
+        # The post's idea: each step runs the blocks in an order of its own. Shuffling picks 4 to 32 of the 8 blocks
         # with replacement, such as [3, 0, 0, 7]; looping repeats 0..7 one to four times; the baseline runs it once.
         order = programs.draw(cfg, stream(cfg, ORDERS, step), step)
 
         # Forward and backward, over as many windows at a time as fit in memory.
         torch.manual_seed(stream(cfg, DROPOUT, step).integers(2**63, size=ranks.count())[ranks.mine()])
-        model.zero_grad()  # to None, so that a block left out of the order gets no update and no decay
-        means: dict[str, Tensor] = {}
+        model.zero_grad()  # to None, so that a block left out of the order gets no update and no weight decay
+        means: dict[str, Any] = {}  # each tensor or number in here becomes a column of log.csv
         for rows in batch[ranks.mine() :: ranks.count()].split(run.micro_batch_size):
             share = len(rows) / len(batch)
             with hardware.autocast(run.device, run.dtype):
@@ -62,21 +60,24 @@ def fit(run: "Training", until: int, journal: Journal | None = None) -> None:
         if not run.scaler.is_enabled() or norm.isfinite():  # an overflow in float16 skips the step
             for optimizer in run.optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = optimizer.defaults["lr"] * lr_factor(cfg, step)
+                    peak_lr = group.setdefault("initial_lr", group["lr"])  # each group keeps its own
+                    group["lr"] = peak_lr * lr_factor(cfg, step)
                 optimizer.step()
         run.scaler.update()
+        means |= {"lr": cfg.learning_rate * lr_factor(cfg, step), "grad_norm": norm}
         if cfg.spectral and step % cfg.spectral_interval == 0:
             spectral.update(model, batch[:, :-1], order, cfg, step)  # refit the neuron-switch rescalers
             ranks.share_buffers(model.blocks)
 
-        # What gets scored is run.ema, a moving average of the weights.
+        # What gets evaluated is run.ema, a moving average of the weights.
         run.average(decay=min(cfg.ema_decay, (1 + step) / (10 + step)))
         run.steps += 1
+        run.block_passes += len(order) + len(second_order(cfg, step))
 
-        # Score it in bits per byte on held-out text, and save. The best so far is best.pt.
+        # Evaluate it in bits per byte on held-out text, and save. The best so far is best.pt.
         if journal:
             stopping = journal.told_to_stop()  # as by Ctrl-C
-            scores = journal.score() if journal.scoring_is_due() else {}
+            scores = journal.evaluate() if journal.evaluation_is_due() else {}
             journal.log(means, scores, order)
             if scores or stopping:
                 journal.save("ckpt.pt")
@@ -89,14 +90,16 @@ def losses(model: GPT, idx: Tensor, targets: Tensor, order: list[int], cfg: Conf
     logits, loss = model(idx, targets, order)
     terms = {"loss": loss}
     if cfg.consistency:  # not the post's: a second pass, with its own dropout and order, should agree with the first
+        from extras.recipe.steps import disagreement
+
         other_logits, other_loss = model(idx, targets, second_order(cfg, step))
-        terms["kl"] = additions.disagreement(logits, other_logits)
+        terms["kl"] = disagreement(logits, other_logits)
         terms["loss"] = (loss + other_loss) / 2 + cfg.consistency * terms["kl"]
     return terms
 
 
 def make_optimizers(model: GPT, cfg: Config, dtype: str) -> list[torch.optim.Optimizer]:
-    """Muon takes the linear layers' matrices. AdamW takes the embeddings and, with no decay, everything else."""
+    """Muon takes the linear layers' matrices. AdamW takes the embeddings and, with no weight decay, everything else."""
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     matrices = {m.weight for m in model.modules() if isinstance(m, nn.Linear)} - embeddings
     params = list(model.parameters())  # a checkpoint holds the optimizers' state in this order
@@ -104,10 +107,11 @@ def make_optimizers(model: GPT, cfg: Config, dtype: str) -> list[torch.optim.Opt
         {"params": [p for p in params if p in embeddings]},
         {"params": [p for p in params if p not in embeddings and p not in matrices], "weight_decay": 0.0},
     ]
+    betas = cfg.beta1, cfg.beta2
     precision = torch.bfloat16 if dtype == "bfloat16" else torch.float32
     return [
         muon.Muon([p for p in params if p in matrices], cfg.muon_lr, cfg.weight_decay, precision),
-        torch.optim.AdamW(groups, cfg.learning_rate, (0.9, 0.95), weight_decay=cfg.weight_decay, fused=True),
+        torch.optim.AdamW(groups, cfg.learning_rate, betas, weight_decay=cfg.weight_decay, fused=True),
     ]
 
 
@@ -132,7 +136,8 @@ class Training:
     """What the loop carries from one step to the next."""
 
     def __init__(self, cfg: Config, data: Dataset) -> None:
-        self.cfg, self.data, self.steps = cfg, data, 0
+        self.cfg, self.data = cfg, data
+        self.steps = self.block_passes = 0
         self.device = hardware.pick_device(cfg.device)
         self.dtype = hardware.pick_dtype(cfg.dtype, self.device)
         self.slice = spread(data.tokens("train"), cfg.train_tokens) if cfg.train_tokens else None
@@ -159,6 +164,8 @@ class Training:
         """A step's windows. Every rank draws the same ones."""
         cfg = self.cfg
         if cfg.in_epochs:
+            from extras.recipe.steps import epoch_windows
+
             numbers = range(step * cfg.batch_size, (step + 1) * cfg.batch_size)
             windows = epoch_windows(self.tokens(), cfg.block_size + 1, numbers, cfg.seed)
         else:
@@ -168,14 +175,9 @@ class Training:
     @torch.no_grad()
     def average(self, decay: float) -> None:
         torch._foreach_lerp_(self.averaged, self.live, 1 - decay)
-        for averaged, live in zip(self.ema.buffers(), self.model.buffers(), strict=True):
+        for name, live in self.model.named_buffers():
             if not live.is_floating_point():  # such as a counter
-                averaged.copy_(live)
-        if self.ema.ngram and self.steps == 0:  # no sooner, so that a fine-tuning run's step 0 is its parent
-            self.ema.ngram.count(self.tokens())
-
-    def block_passes(self, order: list[int], step: int) -> int:
-        return len(order) + len(second_order(self.cfg, step))
+                self.ema.get_buffer(name).copy_(live)
 
     def describe(self) -> str:
         several = f"{ranks.count()} x " if ranks.count() > 1 else ""
@@ -187,10 +189,9 @@ class Training:
         return {"model": self.model.state_dict(), "optimizers": moments, "scaler": self.scaler.state_dict()}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """Go on from a ckpt.pt. Rates and decay come from the config, which a flag may have changed."""
-        self.steps = saved["step"]
-        stored.load_weights(self.ema, saved["model"])
-        stored.load_weights(self.model, saved["training"]["model"])
+        """Go on from a ckpt.pt. Learning rates and weight decay come from the config, which a flag may have changed."""
+        self.steps, self.block_passes = saved["step"], saved["stats"]["block_passes"]
+        self.model.load_state_dict(saved["training"]["model"])
         for optimizer, moments in zip(self.optimizers, saved["training"]["optimizers"], strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         if saved["training"]["scaler"]:
@@ -201,15 +202,19 @@ def train(files: list[Path], flags: dict[str, Any]) -> Path:
     """Train a run to its end. Returns its folder."""
     stats = Stats()
     cfg, saved = start.configure(files, flags)
-    code = source.in_use(files)
+    if start.is_finished(cfg, saved):
+        cli.say(f"the run in {cfg.out_dir} is finished; raise --max_iters to train on")
+        return Path(cfg.out_dir)
+    code = source.gather(files)
     hardware.set_up(device := hardware.pick_device(cfg.device))
-    with ranks.joined(device):
-        data = start.open_data(cfg, saved, prepare.ensure)
-        early = cfg.dataset not in prepare.BUILT_IN  # a user's text may be learnt by heart before the first scoring
+    with ranks.joined(device), hardware.explaining_compile_errors():
+        data = start.open_data(cfg, saved)
         if cfg.minutes and cfg.init_from != "resume":
-            cfg = minutes.plan(cfg, files, flags, stats, early, lambda cfg: Training(cfg, data), fit)
+            from extras.recipe import minutes
+
+            cfg = minutes.plan(cfg, files, flags, stats, lambda cfg: Training(cfg, data), fit)
         training = Training(cfg, data)
-        with start.in_folder(training, saved, stats, files, code, early) as journal:
+        with start.in_folder(training, saved, stats, files, code) as journal:
             with journal:  # here, Ctrl-C waits for the step to end and be saved
                 fit(training, cfg.max_iters, journal)
             journal.finish()
@@ -230,7 +235,11 @@ def run(*args: str | Path, **keys: Any) -> checkpoint.Run:
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or "-h" in argv:
-        print(f"{__doc__}\n{configurator.describe(Config)}\n\nPrograms: {', '.join(programs.SAMPLERS)}")
+        cfg = resolve([], {})
+        device = hardware.pick_device(cfg.device)
+        cfg.device, cfg.dtype = str(device), hardware.pick_dtype(cfg.dtype, device)
+        print(f"{__doc__}\nThe config options, with the defaults that this machine will use:\n")
+        print(f"{configurator.describe(cfg)}\n\nPrograms: {', '.join(programs.SAMPLERS)}")
     else:
         train(*configurator.parse_args(Config, argv))
 

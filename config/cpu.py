@@ -8,10 +8,11 @@ batch_size = 16
 max_iters = 1500
 warmup_iters = 75
 eval_interval = 300
+eval_tokens = 16_384  # enough to choose a checkpoint and an order; the result is still from all of val
 if dataset in ("shakespeare", "pydoc"):  # your own text is used whole
     train_tokens = 50_000
 
-# At this width the post's Muon rate stalls shuffling, and its weight decay lets the stack overfit.
+# At this width the post's Muon learning rate stalls shuffling, and its weight decay lets the baseline overfit.
 muon_lr = 0.005
 learning_rate = 0.006
 weight_decay = 2.5

@@ -13,13 +13,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).resolve().parent
 sys.path.insert(0, str(DOCS.parent))
 
-from extras.analysis import (
-    figures,  # noqa: E402
-    pairing,  # noqa: E402
-    records,  # noqa: E402
-    report,  # noqa: E402
-    views,  # noqa: E402
-)
+from extras.analysis import figures, pairing, records, report, views  # noqa: E402
 from extras.analysis.records import Record, Rows  # noqa: E402
 from support.files import save_picture  # noqa: E402
 
@@ -146,8 +140,8 @@ def scarce() -> dict[str, str]:
 
 
 def draw_scarce() -> None:
-    rows, names = load("scarce"), {"baseline": "stack", "shuffle": "shuffling"}
-    figures.draw_runs({label: rows[name][0] for name, label in names.items()}, DOCS / "figures/scarce.png")
+    rows, names = load("scarce"), {"baseline": "baseline", "loop": "looping", "shuffle": "shuffling"}
+    save_picture(figures.curves([(label, rows[name][0]) for name, label in names.items()]), DOCS / "figures/scarce.png")
 
 
 # The ladder, and the search for the record
@@ -209,14 +203,14 @@ def draw_ladder() -> None:
 
 def how(record: Record) -> Line:
     kind = record["kind"] + (", with a 4-gram" if record["config"].get("ngram") else "")
-    return {"kind": kind, "context": f"{records.context(record):,}", "stride": f"{record['stride']:,}"}
+    return {"kind": kind, "context": f"{record['context']:,}", "stride": f"{record['stride']:,}"}
 
 
 def against_the_post() -> str:
     """Only scores at the post's own context and stride stand beside its figures."""
     quick, lines = [("quick", seeds) for name, seeds in load("quick").items() if name.startswith("shakespeare")], []
     for name, seeds in [*quick, *load("record").items()]:
-        alike = [record for record in map(records.as_post, seeds) if record]
+        alike = list(filter(records.is_as_post, map(records.as_post, seeds)))
         line = {"model": f"`config/{name}.py`" + (", 4-gram mixed in" if seeds[0]["config"].get("ngram") else "")}
         minutes, steps = np.mean([(report.minutes(r), r["config"]["max_iters"]) for r in seeds], axis=0)
         dtype = ", bfloat16" if "bfloat16" in seeds[0]["hardware"] else ""
@@ -342,7 +336,7 @@ def main() -> None:
     for page in PAGES:
         page.write_bytes(report.fill(page.read_text("utf-8"), found).encode())
     for scale in report.SCALES:
-        figures.draw(report.labelled(report.load(DOCS, scale)), DOCS / "figures", scale)
+        figures.draw(report.load(DOCS, scale), DOCS / "figures", scale)
     draw_scarce()
     draw_ladder()
 

@@ -16,11 +16,16 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
 
 HERE = Path(__file__).resolve().parent.parent
-CHECKOUT = (HERE / "pyproject.toml").exists()  # otherwise pip installed us
+INSTALLED = __package__ != "support"  # by pip, as layershuffle.support
 SCRIPTS = ("prepare", "train", "evaluate", "sample", "spectral", "compare", "bench", "reproduce")
 SIGNALLED = 128  # a shell's status for a process that a signal ended, less the signal's number
 # How CUDA, cuBLAS, MPS and torch's CPU allocator say it, each in a RuntimeError.
@@ -48,6 +53,11 @@ def run(main: Callable[[], object]) -> None:
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, InputError) else 1)
+    except ImportError as error:
+        missing = (error.name or "").removeprefix("layershuffle.").replace(".", "/")
+        if not missing.startswith("extras"):
+            raise
+        sys.exit(f"error: this needs {missing}/, which is missing; restore it, or leave out the option that uses it")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, repr(error)):
             raise
@@ -79,6 +89,13 @@ def say(line: str) -> None:
             _discard_output()
 
 
+def progress(items: Iterable[T], what: str) -> Iterable[T]:
+    """Show a progress bar on standard error, once the loop has taken a few seconds."""
+    refresh_seconds = 0.2 if sys.stderr.isatty() else 3  # a log file keeps every refresh
+    layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+    return tqdm(items, what, delay=3, mininterval=refresh_seconds, leave=False, bar_format=layout)
+
+
 def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -91,9 +108,9 @@ def stop_signals() -> list[int]:
     return [n for n in numbers if n != getattr(signal, "SIGHUP", None) or signal.getsignal(n) != signal.SIG_IGN]
 
 
-def command(script: str, *args: object) -> str:
-    """The line that this user would type to run one of the scripts."""
-    start = [_python(), _relative(HERE / f"{script}.py")] if CHECKOUT else ["layershuffle", script]
+def command(script: str, *args: object, code: Path = HERE) -> str:
+    """The line that this user would type to run one of the scripts in the folder `code`."""
+    start = ["layershuffle", script] if INSTALLED and code == HERE else [_python(), relative(code / f"{script}.py")]
     return " ".join(_quote(str(word)) for word in [*start, *args])
 
 
@@ -102,12 +119,12 @@ def _python() -> str:
     python = Path(sys.executable)
     if Path(shutil.which("python") or "") == python:
         return "python"
-    return _relative(python) if Path.cwd() in python.parent.parents else str(python)
+    return relative(python) if Path.cwd() in python.parent.parents else str(python)
 
 
-def _relative(path: Path) -> str:
+def relative(path: Path, start: Path = Path()) -> str:
     try:
-        return os.path.relpath(path)
+        return os.path.relpath(path, start)
     except ValueError:  # it is on another drive
         return str(path)
 

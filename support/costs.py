@@ -1,4 +1,4 @@
-"""What a step costs in arithmetic and in memory, and so how many windows go in one pass."""
+"""What a step costs in memory, and so how many windows go in one forward pass."""
 
 import torch
 
@@ -6,14 +6,6 @@ import programs
 from settings import Config
 from support import hardware, ranks
 from support.cli import InputError
-
-
-def step_flops(cfg: Config, depth: float, vocab_size: int = 2048) -> float:
-    """The model's matmuls, forward and backward, counting only the causal half of attention."""
-    block = (4 + 2 * cfg.mlp_ratio) * cfg.n_embd + min(cfg.block_size, 2 * cfg.window or cfg.block_size)
-    pointer = cfg.pointer * (2 * cfg.n_embd + cfg.block_size / 2)
-    products = cfg.n_embd * (depth * block + vocab_size) + pointer  # per token
-    return 6 * cfg.passes() * cfg.batch_size * cfg.block_size * products  # each is 2 FLOPs forward and 4 backward
 
 
 def window_bytes(cfg: Config, vocab_size: int, device: torch.device, dtype: str) -> int:
@@ -48,4 +40,5 @@ def micro_batch(cfg: Config, vocab_size: int, device: torch.device, dtype: str) 
             f"{memory / 1e9:,.0f} GB of {device}; lower n_embd, n_layer, block_size, the depth or the batch"
         )
     fits = max(1, int(hardware.activation_budget(device) / window))
+    # Equal micro-batches share one compiled graph, so take the largest divisor of the rank's share that fits.
     return cfg.micro_batch_size or max(n for n in range(1, min(share, fits) + 1) if share % n == 0)

@@ -1,14 +1,13 @@
 """The format of data/NAME/: train.bin, val.bin and test.bin (uint16 tokens), and meta.json."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,19 @@ from support.files import not_ours
 from support.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
+ROOT = Path("data")
 SPLITS = ("train", "val", "test")
 FILES = [f"{split}.bin" for split in SPLITS] + ["meta.json"]
-STRETCH = 1024  # tokens in each stretch of a slice
+_SEGMENT = 1024  # tokens in each segment of a slice
 _CHUNK = 2**20  # tokens, or bytes of them, to take at a time, which bounds memory
 
 Works = list[tuple[str, str]]  # (title, text)
 
 
-def folder(name: str) -> Path:
+def folder(name: str, root: Path = ROOT) -> Path:
     if name != Path(name).name or name.startswith(".") or not name:
         raise InputError(f"a dataset's name is a plain folder name under data/, not {name!r}")
-    return Path("data") / name
+    return root / name
 
 
 def _starts(chunks: Iterable[np.ndarray], sizes: list[int], tokenizer: Tokenizer) -> list[int]:
@@ -65,26 +65,23 @@ def fingerprint_of(splits: dict[str, Works], tokenizer: Tokenizer) -> str:
 
 
 def is_ours(file: Path) -> bool:
-    """Whether one of FILES is as `write` left it. nanoGPT's datasets have files of the same names."""
+    """Whether the meta.json in this file's folder is ours. nanoGPT's datasets have token files of the same names."""
     try:
-        checksums = json.loads(file.with_name("meta.json").read_bytes())
-        if file.name == "meta.json":
-            return checksums.keys() >= {"format_version", "tokenizer"}
-        return hashlib.sha256(file.read_bytes()).hexdigest() == checksums[f"{file.stem}_sha256"]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return json.loads(file.with_name("meta.json").read_bytes()).keys() >= {"format_version", "tokenizer"}
+    except (OSError, ValueError, AttributeError):
         return False
 
 
 def refuse_foreign(name: str) -> None:
     move_in(path := folder(name))
-    for file in reversed(FILES):  # meta.json vouches for the others
+    for file in FILES:
         if os.path.lexists(path / file) and not is_ours(path / file):
             raise not_ours(path / file, "give another name with --dataset")
 
 
 def write(name: str, splits: dict[str, Works], tokenizer: Tokenizer) -> dict[str, Any]:
     """Store a dataset. Whenever this is cut off, the next reader finds all of the old one or all of the new."""
-    path, staging = folder(name), Path("data") / f".staging-{uuid.uuid4().hex}"
+    path, staging = folder(name), ROOT / f".staging-{uuid.uuid4().hex}"
     meta: dict[str, Any] = {"format_version": FORMAT_VERSION, "vocab_size": tokenizer.vocab_size}
     staging.mkdir(parents=True)
     try:
@@ -127,20 +124,20 @@ def move_in(path: Path) -> None:
     shutil.rmtree(ready, ignore_errors=True)
 
 
-def exists(name: str) -> bool:
-    move_in(folder(name))
-    return (folder(name) / "meta.json").exists()
+def exists(name: str, root: Path = ROOT) -> bool:
+    move_in(path := folder(name, root))
+    return (path / "meta.json").exists()
 
 
 class Dataset:
     """An open dataset. It holds its files, so preparing again does not disturb a run in progress."""
 
-    def __init__(self, name: str) -> None:
-        path = folder(name)
-        if not exists(name):
+    def __init__(self, name: str, root: Path = ROOT) -> None:
+        path = folder(name, root)
+        if not exists(name, root):
             remedy = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name)
             raise InputError(f"there is no dataset in {path}; make it with: {remedy}")
-        self.name = name
+        self.name, self.root = name, root
         try:
             self.meta = json.loads((path / "meta.json").read_bytes())
             if (version := self.meta["format_version"]) > FORMAT_VERSION:
@@ -178,38 +175,20 @@ class Dataset:
     def tokens(self, split: str) -> np.ndarray:
         """A new mapping on each call: one that is kept would come to hold the whole file in memory."""
         if not self.meta[f"{split}_tokens"]:
-            raise InputError(f"the dataset {self.name} has no {split} split; score val, or another text")
+            raise InputError(f"the dataset {self.name} has no {split} split; evaluate val, or another text")
         return np.memmap(self.files[split], np.uint16, mode="r")
 
-    def texts(self, split: str) -> Iterator[str]:
-        """A split's text, in pieces that end at line ends where it has any."""
-        rest, tokens = b"", self.tokens(split)
-        for start in range(0, len(tokens), _CHUNK):
-            raw = rest + self.tokenizer.encoding.decode_bytes(tokens[start : start + _CHUNK].tolist())
-            end = raw.rfind(b"\n") + 1 or len(raw)
-            yield raw[:end].decode(errors="ignore")
-            rest = raw[end:]
-        yield rest.decode(errors="ignore")
 
-    def works(self, split: str) -> Works:
-        raw, works = "".join(self.texts(split)).encode(), self.meta[f"{split}_works"]
-        ends = np.cumsum([work["bytes"] for work in works])
-        return [
-            (w["title"], raw[end - w["bytes"] : end].decode(errors="ignore"))
-            for w, end in zip(works, ends, strict=True)
-        ]
-
-
-def reopen(name: str, fingerprint: str) -> Dataset:
-    """A run's dataset, provided that it is still what the run trained on."""
+def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
+    """A run's dataset, from the first of these data folders in which it is still what the run trained on."""
+    problem = f"there is no dataset in data/{name}"
+    for root in roots:
+        if exists(name, root):
+            if (data := Dataset(name, root)).fingerprint == fingerprint:
+                return data
+            problem = f"data/{name} has changed since this run trained on it"
     again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name, "--tokenizer_from", "RUN")
-    remedy = f"make it with its old flags and text: {again} (evaluate.py --input FILE needs none)"
-    if not exists(name):
-        raise InputError(f"there is no dataset in data/{name}; {remedy}")
-    data = Dataset(name)
-    if data.fingerprint != fingerprint:
-        raise InputError(f"data/{name} has changed since this run trained on it; {remedy}")
-    return data
+    raise InputError(f"{problem}; make it with its old flags and text: {again} (evaluate.py --input FILE needs none)")
 
 
 def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -218,28 +197,14 @@ def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.G
     return tokens[starts[:, None] + np.arange(length)].astype(np.int64)
 
 
-@functools.lru_cache(maxsize=2)
-def shuffled_starts(size: int, step: int, seed: int, epoch: int) -> np.ndarray:
-    rng = np.random.default_rng([seed, epoch])
-    return rng.permutation(np.arange(0, size, step)) + rng.integers(step)
-
-
-def epoch_windows(tokens: np.ndarray, length: int, numbers: range, seed: int) -> np.ndarray:
-    """These rows of an endless series. Each epoch cuts the text, as a ring, at new places, and shuffles the pieces."""
-    step = length - 1  # a window's last token is only a target, so the next piece begins with it
-    count = math.ceil(len(tokens) / step)
-    starts = np.array([shuffled_starts(len(tokens), step, seed, n // count)[n % count] for n in numbers])
-    return tokens[(starts[:, None] + np.arange(length)) % len(tokens)].astype(np.int64)
-
-
 def spread(tokens: np.ndarray, count: int) -> np.ndarray:
-    """A fixed slice of `count` tokens (0 is all): equal stretches, evenly spaced over the text."""
+    """A fixed slice of `count` tokens (0 is all): equal segments, evenly spaced over the text."""
     if not 0 < count < len(tokens):
         return tokens
-    n = math.ceil(count / STRETCH)
-    stretches = []
+    n = math.ceil(count / _SEGMENT)
+    segments = []
     for i in range(n):
         start, end = count * i // n, count * (i + 1) // n
         skipped = (len(tokens) - count) * (2 * i + 1) // (2 * n)
-        stretches.append(tokens[skipped + start : skipped + end])
-    return np.concatenate(stretches)
+        segments.append(tokens[skipped + start : skipped + end])
+    return np.concatenate(segments)

@@ -1,4 +1,4 @@
-"""Writing files: whole or not at all, and never over one that we did not write."""
+"""Writing files: each is written whole or not at all."""
 
 import contextlib
 import io
@@ -12,13 +12,10 @@ from typing import Any
 from support.cli import InputError
 
 _WAITS = (0.01, 0.05, 0.2, 0.5, 1, 2)  # seconds between tries at a file that another program holds
-_PICTURE_MARK = "drawn by layershuffle"
-_RELEASED_SIZES = {(1000, 380), (1000, 420), (750, 420), (900, 420), (1100, 640), (1200, 520)}
 
 
-def not_ours(path: Path, remedy: str = "") -> InputError:
-    other = f", or {remedy}" if remedy else ""
-    return InputError(f"{path} is not a file that layershuffle wrote, or has been changed; move or delete it{other}")
+def not_ours(path: Path, remedy: str) -> InputError:
+    return InputError(f"{path} is in the way, and layershuffle may not have written it; move or delete it, or {remedy}")
 
 
 def numbered(path: Path) -> Iterator[Path]:
@@ -62,19 +59,8 @@ def _replace(source: Path, target: Path) -> None:
 
 
 def save_picture(figure: Any, path: Path) -> None:
+    """Write a matplotlib figure, in the format that the path's suffix names."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=path.suffix[1:], dpi=100, metadata={"Creator": _PICTURE_MARK})
-    if path.exists() and not is_our_picture(path):
-        raise not_ours(path)
+    figure.savefig(buffer, format=path.suffix[1:], dpi=100)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, buffer.getvalue())
-
-
-def is_our_picture(path: Path) -> bool:
-    """Ours carry a mark. A PNG that a release drew has none, and is known by its maker and its exact size."""
-    content = path.read_bytes()
-    if content.startswith(b"\x89PNG") and b"Matplotlib" in content:
-        width, height = int.from_bytes(content[16:20], "big"), int.from_bytes(content[20:24], "big")
-        if (width, height) in _RELEASED_SIZES or (path.name, height) == ("maps.png", 500):
-            return True
-    return _PICTURE_MARK.encode() in content

@@ -1,8 +1,7 @@
-"""A run's folder has one writer, which replaces only what a run wrote."""
+"""A run's folder has one writer, and a new run never writes over a file that is already there."""
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,106 +12,79 @@ from support import files, source, stored
 from support.cli import InputError, command
 
 SAMPLER = "sampler.py"  # the config file that defined the run's sampler, if one did
-SEEN = "seen.npz"
-_FIRST_BYTES = {  # how each of a run's files begins, but for the checkpoints
-    "result.json": b'{\n "val_bpb"',
-    "log.csv": b"step,loss,depth",
-    SAMPLER: b"globals().update(",
-    SEEN: b"PK",
-    **dict.fromkeys(["curves.png", "switches.png", "maps.png", "explain.png"], b"\x89PNG"),
-}
-_EVERY_RUNS = ("ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", SEEN)
+_WRITTEN = ["ckpt.pt", "best.pt", "result.json", "log.csv", "curves.png", "source"]  # by every run
+_CLEARED = "result.json best.pt log.csv curves.png explain.png switches.png maps.png seen.npz".split()
 
 
-def is_taken(path: Path) -> bool:
-    return any((path / name).exists() for name in _EVERY_RUNS)
-
-
-def _is_ours(path: Path) -> bool:
-    if path.suffix == ".pt":
-        return stored.is_checkpoint(path)
-    if path.name != SAMPLER and not any(_is_ours(path.with_name(name)) for name in ("ckpt.pt", "best.pt")):
-        return False
-    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf") if path.is_file() else b""
-    return content.startswith(_FIRST_BYTES[path.name]) and (path.suffix != ".png" or files.is_our_picture(path))
-
-
-def refuse_taken(cfg: Config) -> None:
-    if not cfg.out_dir:
-        return
+def refuse_taken(cfg: Config) -> bool:
+    """Refuse a folder that holds any name that a new run would write. Returns whether there is a run to overwrite."""
     path = Path(cfg.out_dir)
-    for name in [*_EVERY_RUNS, *([SAMPLER] if source.of_sampler(cfg) else [])]:
-        if (path / name).exists() and not _is_ours(path / name):
-            raise files.not_ours(path / name, "give another --out_dir")
-    if is_taken(path) and not cfg.overwrite:
+    names = _WRITTEN + [SAMPLER] if source.of_sampler(cfg) else _WRITTEN
+    found = [path / name for name in names if os.path.lexists(path / name)]
+    if not cfg.out_dir or not found:
+        return False
+    # Our checkpoint is the first file that a run writes, so it vouches for the others.
+    checkpoints = [file for file in found if file.suffix == ".pt"]
+    if foreign := [file for file in checkpoints or found if not stored.is_checkpoint(file)]:
+        raise files.not_ours(foreign[0], "give another --out_dir")
+    if not cfg.overwrite:
         raise InputError(
             f"{path} already holds a run; go on with --init_from=resume, "
             "replace it with --overwrite=True, or give another --out_dir"
         )
+    return True
 
 
 def clear(path: Path) -> None:
-    for file in [path / name for name in [*_FIRST_BYTES, "best.pt", "ckpt.pt"] if _is_ours(path / name)]:
-        file.unlink()
-    source.remove(path)
+    """Remove an old run. Its ckpt.pt stays until the new one replaces it."""
+    for name in _CLEARED:
+        (path / name).unlink(missing_ok=True)
+    for name in "source", SAMPLER:  # these may be the only copy of an edit
+        if (path / name).exists():
+            files.set_aside(path / name)
 
 
 def new(cfg: Config, configs: list[Path]) -> Path:
-    name = "-".join([*([file.stem for file in configs] or [cfg.program]), cfg.dataset, cfg.scale])
-    for path in files.numbered(Path("runs") / name):
-        with contextlib.suppress(FileExistsError):  # even by a run that started just now
+    stems = [file.stem for file in configs] or [cfg.program]
+    for path in files.numbered(Path("runs") / "-".join([*stems, cfg.dataset, cfg.scale])):
+        with contextlib.suppress(FileExistsError):  # even if a run that started just now made it
             path.mkdir(parents=True)
             break
     return path
 
 
 class Held:
-    """A folder that this process has locked. `held / name` is a file in it, even once it has been renamed."""
+    """A folder that this process has locked. `held / name` is a file in it, provided that it has not been moved."""
 
-    def __init__(self, path: Path, descriptor: int | None) -> None:
-        self._path, self._descriptor = path, descriptor
-
-    @property
-    def path(self) -> Path:
-        if self._descriptor is None:
-            return self._path
-        if not (self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._descriptor))):
-            here = os.open(".", os.O_RDONLY)
-            try:
-                os.fchdir(self._descriptor)
-                self._path = Path.cwd()
-            except FileNotFoundError:
-                raise InputError(f"{self._path} was deleted while its run was training; start again") from None
-            finally:
-                os.fchdir(here)
-                os.close(here)
-        return self._path
+    def __init__(self, path: Path) -> None:
+        self.path, self._identity = path, path.stat()
 
     def __truediv__(self, name: str) -> Path:
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), self._identity)):
+            raise InputError(
+                f"{self.path} was renamed or deleted while its run was training. "
+                f"Its last checkpoint resumes from the new place: {resume_command('NEW_PLACE')}"
+            )
         return self.path / name
 
 
 @contextlib.contextmanager
 def hold(path: Path) -> Iterator[Held]:
-    """The system lets go of the folder when the process ends, however it ends."""
+    """Lock the folder. The system releases the lock when the process ends, however it ends."""
     path.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(path / ".lock").acquire(blocking=False))
-        except filelock.Timeout:
-            raise InputError(f"{path} is in use by another training; wait for it, or give another --out_dir") from None
-        descriptor = None  # Windows renames no folder that has a file open
-        if sys.platform != "win32":
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-        yield Held(path, descriptor)
-
-
-def in_use(path: Path) -> bool:
+    remedy = "wait for it, or give another --out_dir"
     try:
-        with hold(path):
-            return False
-    except InputError:
-        return True
+        try:
+            lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise
+        except (OSError, NotImplementedError):  # some network mounts refuse locks, so a file's existence stands in
+            remedy += f"; if that run was killed, delete {path / '.in-use'}"
+            lock = filelock.SoftFileLock(path / ".in-use").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{path} is in use by another training run; {remedy}") from None
+    with lock:
+        yield Held(path)
 
 
 def resume_command(path: str | Path, ranks: int = 1) -> str:

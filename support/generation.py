@@ -1,22 +1,25 @@
-"""Draw text from a model, a token at a time."""
+"""Generate text from a model, a token at a time."""
+
+from __future__ import annotations
 
 import codecs
-import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from extras.recipe import reuse
+from model import GPT
 from support.cli import InputError
 from support.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from checkpoint import Run
+
 _HEALED = 4  # the most tokens at a prompt's end that may be chosen again
-_LONGEST_LOOP = 64  # tokens
 
 
 def opening(tokenizer: Tokenizer, train: np.ndarray) -> int:
@@ -26,13 +29,8 @@ def opening(tokenizer: Tokenizer, train: np.ndarray) -> int:
     return int(np.argmax(counts * ends_line if counts[ends_line].any() else counts))
 
 
-def likely_opening(tokenizer: Tokenizer) -> int:
-    """The same for a checkpoint that kept none: the token in which a paragraph's last line would end."""
-    return next(int(token) for token in tokenizer.encode(".\n\n") if "\n" in tokenizer.decode([token]))
-
-
 def generate(
-    model: Any,
+    model: GPT,
     prompt: list[int],
     count: int,
     order: list[int] | None,
@@ -59,7 +57,7 @@ def choose(logits: Tensor, temperature: float, top_k: int, top_p: float, rng: to
 
 
 def stream(
-    run: Any,
+    run: Run,
     prompt: str = "",
     max_new_tokens: int = 300,
     temperature: float = 0.8,
@@ -70,7 +68,7 @@ def stream(
 ) -> Iterator[str]:
     """What follows the prompt, in whole characters as they come, and up to the first `stop`.
 
-    `run` is a checkpoint.Run. With no seed, the draws come from torch's own generator.
+    With no seed, the random numbers come from torch's own generator.
     """
     if not (min(max_new_tokens, top_k) >= 0 and 0 <= temperature < torch.inf and 0 < top_p <= 1):
         raise InputError("max_new_tokens, temperature and top_k must be 0 or more, and top_p above 0 and at most 1")
@@ -91,7 +89,7 @@ def stream(
     yield held
 
 
-def _heal(run: Any, prompt: str, *options: Any) -> tuple[list[int], bytes]:
+def _heal(run: Run, prompt: str, *options: Any) -> tuple[list[int], bytes]:
     """The prompt's tokens with the last chosen again, and the bytes by which that one runs past the prompt.
 
     "tell me the " ends in a lone space, where training has only seen the likes of " truth". So every token
@@ -116,32 +114,16 @@ def _heal(run: Any, prompt: str, *options: Any) -> tuple[list[int], bytes]:
     return endings[choose(torch.tensor(scores, dtype=torch.float64), *options)]
 
 
-def predictor(model: Any, order: list[int] | None, break_loops: bool = False) -> Callable[[list[int]], Tensor]:
+def predictor(model: GPT, order: list[int] | None, break_loops: bool = False) -> Callable[[list[int]], Tensor]:
     """From tokens to the next one's logits. Each call's tokens go on from those of the call before."""
     if model.wte.weight.device.type == "mps":  # it keeps a graph for each shape, and the context grows at every step
         model = copy.deepcopy(model).cpu()
-    last_logits, read = reuse.reader(model, order, forget=True), 0
+    shortcut: Any = getattr(model, "sample_reusing_states", None)  # the recipe's model has one
+    last_logits = shortcut(order, break_loops) if shortcut else lambda _, idx: model(idx, order=order)[0][0]
 
     @torch.no_grad()
     def next_logits(tokens: list[int]) -> Tensor:
-        nonlocal read
-        context = torch.tensor([tokens[-model.config.block_size :]], device=model.wte.weight.device)
-        new, read = min(len(tokens) - read, context.size(1)), len(tokens)
-        with _without_votes(model, context, _looping(tokens) if break_loops else []):
-            return last_logits(context, new)[-1].cpu().double()
+        idx = torch.tensor([tokens[-model.config.block_size :]], device=model.wte.weight.device)
+        return last_logits(tokens, idx)[-1].cpu().double()
 
     return next_logits
-
-
-def _looping(tokens: list[int]) -> list[int]:
-    """The tokens that would go on with a word or phrase that has just come twice running."""
-    lengths = range(1, min(_LONGEST_LOOP, len(tokens) // 2) + 1)
-    return [tokens[-n] for n in lengths if tokens[-n:] == tokens[-2 * n : -n]]
-
-
-def _without_votes(model: Any, context: Tensor, tokens: list[int]) -> contextlib.AbstractContextManager:
-    """Keep the pointer from voting for these tokens. It feeds on its own output: each repeat is a vote for the next."""
-    if model.pointer is None or not tokens:
-        return contextlib.nullcontext()
-    silenced = torch.isin(context, context.new_tensor(tokens))
-    return model.pointer.register_forward_hook(lambda _, args, votes: votes.masked_fill(silenced, 0))

@@ -1,5 +1,6 @@
 """Choose a device and a precision, and get the most out of them."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -7,8 +8,8 @@ import platform
 import re
 import shutil
 import sys
-import time
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,11 @@ def pick_device(name: str = "auto") -> torch.device:
         return torch.device(name)
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # under torchrun, a GPU for each rank
-    if name not in (counted := _counted_gpus()):
-        choices = ", ".join([*(gpu for gpu in counted if not _fault(gpu)), "cpu"])
+    if name not in (counted := counted_gpus()):
+        choices = ", ".join([*(gpu for gpu in counted if not why_unusable(gpu)), "cpu"])
         remedy = f"; or {_GET_TORCH}" if name.startswith("cuda") and _lacks_cuda() else ""
         raise InputError(f"there is no device {name!r} here; use --device with one of: {choices}{remedy}")
-    if fault := _fault(name):
+    if fault := why_unusable(name):
         raise InputError(f"{fault}, or give --device=cpu")
     return torch.device(name)
 
@@ -42,8 +43,8 @@ def pick_device(name: str = "auto") -> torch.device:
 def _best_device() -> str:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and torch.cuda.is_available():
         return str(pick_device("cuda"))  # or none: a rank that took the CPU would leave the others waiting
-    for name in _counted_gpus():
-        if not (fault := _fault(name)):
+    for name in counted_gpus():
+        if not (fault := why_unusable(name)):
             return name
         _warn_once(f"{fault}. Going on without it.")
     if _lacks_cuda():
@@ -51,7 +52,7 @@ def _best_device() -> str:
     return "cpu"
 
 
-def _counted_gpus() -> list[str]:
+def counted_gpus() -> list[str]:
     """The GPUs that torch counts. It may have no driver or no kernels for them."""
     names = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     if torch.backends.mps.is_available():
@@ -59,12 +60,7 @@ def _counted_gpus() -> list[str]:
     return names
 
 
-def usable_gpus() -> list[str]:
-    """The CUDA devices that work. Trying one takes some of its memory, so this is for a caller that uses them all."""
-    return [name for name in _counted_gpus() if name != "mps" and not _fault(name)]
-
-
-def _fault(name: str) -> str:
+def why_unusable(name: str) -> str:
     """Why a GPU cannot be used and what would help, or "" if it can."""
     try:
         (torch.ones(1, device=name) + 1).item()
@@ -92,8 +88,10 @@ def has_bf16(device: torch.device) -> bool:
     """Whether bfloat16 runs in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    if device.type == "cpu":  # the second test honours ONEDNN_MAX_CPU_ISA
-        return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if device.type == "cpu":
+        with contextlib.suppress(AttributeError):  # these names are private, so a later torch may lack them
+            # The second test honours ONEDNN_MAX_CPU_ISA.
+            return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return False
 
 
@@ -147,23 +145,6 @@ def activation_budget(device: torch.device) -> float:
     return _GPU_SHARE * (free + cached)
 
 
-def clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-def matmul_peak(device: torch.device, dtype: str) -> float:
-    """FLOP/s: the best of 30 large matmuls."""
-    n = 8192 if device.type == "cuda" else 1024
-    a, seconds = torch.randn(n, n, device=device, dtype=DTYPES[dtype]), []
-    for _ in range(30):
-        start = clock(device)
-        torch.mm(a, a)
-        seconds.append(clock(device) - start)
-    return 2 * n**3 / min(seconds)
-
-
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system, only to fault them in again next step."""
     if platform.libc_ver()[0] == "glibc":
@@ -188,19 +169,34 @@ def compile_parts(model: Any, device: torch.device) -> bool:
     if device.type == "mps":
         say("training eagerly: compiling is for CPU and CUDA only")
         return False
+    say("compiling the blocks, which can take a minute the first time")
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        cause = _first_line(error)
-        say(f"training eagerly: torch.compile needs a working C++ compiler, and Triton on CUDA ({cause})")
+        say(
+            f"training eagerly: torch.compile needs a working C++ compiler, and Triton on CUDA ({_first_line(error)}); "
+            "--compile=False skips this attempt"
+        )
         return False
     # On a CPU, torch's own generator beats the compiled one, and gives the masks of an eager run.
     options: dict[str, Any] = {"dynamic": False, "options": {"fallback_random": device.type == "cpu"}}
     for block in model.blocks:  # they share one graph
         block.compile(**options)
-    for name in ["predict"] if model.pointer else ["predict", "loss"]:  # a pointer's loss is two cheap sums
+    for name in "predict", "loss":
         setattr(model, name, types.MethodType(torch.compile(getattr(type(model), name), **options), model))
     return True
+
+
+@contextlib.contextmanager
+def explaining_compile_errors() -> Iterator[None]:
+    """The compiler runs at the first step, and reports a failure in pages of its own internals."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            raise
+        remedy = "give --compile=False, which also shows the line of any mistake in an edited model"
+        raise InputError(f"compiling failed ({_first_line(error)}); {remedy}") from error
 
 
 def to_device(rows: torch.Tensor, device: torch.device) -> torch.Tensor:

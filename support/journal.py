@@ -1,31 +1,41 @@
 """What a run writes as it trains, and at its end: log.csv, best.pt, ckpt.pt and result.json.
 
-Only the leader scores and writes. `training` is a train.Training.
+Under torchrun, only the leader (rank 0) evaluates and writes.
 """
 
+from __future__ import annotations
+
+import contextlib
 import copy
 import json
 import math
+import os
+import re
 import signal
 import sys
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
+import checkpoint
 import programs
 from programs import Order
-from settings import Config, in_use
-from support import cli, files, generation, log, ranks, scoring, source, stored
+from settings import in_use
+from support import cli, files, generation, log, ranks, source, stored
 from support.cli import InputError, say
 from support.dataset import spread
 from support.folder import Held
+from support.migrate import FORMAT_VERSION, Stored
+from support.scoring import sliding
+from support.validation import Validation, evaluated_steps
 
-TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
-_EARLY_GAP = 0.25  # early scorings are this share of the steps so far apart
+if TYPE_CHECKING:
+    from train import Training
+
+DEADLINE = "LAYERSHUFFLE_STOP_AT"  # reproduce.py --hours sets this variable, to a value of time.time()
+SAMPLE_TOKENS = 60  # of the text that a finished run shows
 
 
 def _clocks() -> tuple[float, float]:
@@ -43,12 +53,13 @@ class Stats:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     since: tuple[float, float] = field(default_factory=_clocks)
-    code: dict[str, str] = field(default_factory=dict)
+    code: str = ""
     changes: list[dict[str, Any]] = field(default_factory=list)
     by_clock: list[str] = field(default_factory=list)
     hardware: str = ""
     fine_tuned_from: str = ""
     parent: dict[str, Any] = field(default_factory=dict)
+    wandb_id: str = ""
 
     def now(self) -> dict[str, Any]:
         totals = asdict(self)
@@ -57,38 +68,27 @@ class Stats:
         return totals
 
 
-def extra_scorings(cfg: Config, steps_per_epoch: float, early: bool) -> set[int]:
-    """The steps that are scored besides each eval_interval: the last and, if `early`, some from the first epoch on."""
-    steps, step = {cfg.max_iters}, math.ceil(steps_per_epoch)
-    while early and step < cfg.max_iters and step * _EARLY_GAP < cfg.eval_interval:
-        steps.add(step)
-        step += math.ceil(step * _EARLY_GAP)
-    return steps
-
-
 class Journal:
     """Inside `with`, a signal to stop is only noted, so that the step in progress can finish and be saved."""
 
-    def __init__(self, training: Any, stats: Stats, folder: Held, early: bool) -> None:
-        self.training, self.stats, self.folder, self.cfg = training, stats, folder, training.cfg
-        self.scorings = extra_scorings(self.cfg, training.steps_per_epoch(), early)
-        self.orders = programs.to_score(self.cfg)
-        if stats.parent and not self.cfg.eval_order and stats.parent["order"] not in self.orders:
-            self.orders.append(stats.parent["order"])
-        self.order = self.orders[-1]  # the best at the last scoring
-        self.val = spread(training.data.tokens("val"), self.cfg.eval_tokens)
-        self.stride, self.context = self.cfg.block_size, self.cfg.block_size  # of val, until the end: the cheapest
-        if stats.parent:  # or those of the reported score, in which no checkpoint may be worse than the parent
-            self.stride = scoring.report_stride(self.cfg)
-            self.context = scoring.report_context(self.cfg, training.ema, self.order)
+    folder: Held  # only the leader has one
+    tracker: Any = None  # with wandb_log, the run there
+
+    def __init__(self, training: Training, stats: Stats) -> None:
+        self.training, self.stats, self.cfg = training, stats, training.cfg
+        self.validation = Validation(self.cfg, training.data, stats.parent.get("order"))
+        self.evaluated_steps = evaluated_steps(self.cfg, training.steps_per_epoch())
+        self.order = self.validation.usual  # the best at the last evaluation
+        self.deadline = float(os.environ.get(DEADLINE, math.inf))
         self.caught: list[int] = []
-        self.constants = {  # of each checkpoint
-            "tokenizer": training.data.tokenizer.spec,
+        tokenizer = training.data.tokenizer
+        self.constants: Stored = {  # of each checkpoint
+            "tokenizer": tokenizer.spec,
             "fingerprint": training.data.fingerprint,
-            "opening": generation.opening(training.data.tokenizer, spread(training.tokens(), 2**20)),
+            "opening": generation.opening(tokenizer, spread(training.tokens(), 2**20)),
             "draws": programs.ensemble(self.cfg, programs.KEPT_DRAWS),
             "own_sampler": bool(source.of_sampler(self.cfg)),
-            "code": stats.code,
+            "commit": stats.commit,
         }
 
     def __enter__(self) -> None:
@@ -105,65 +105,67 @@ class Journal:
             sys.exit(cli.SIGNALLED + self.caught[0])
 
     def _open(self) -> None:
-        step, parent = self.training.steps, self.stats.parent
-        self.stats.best_bpb = self._score_saved_best()
-        if parent and step == 0:
-            parent["val_bpb"] = self._reported(parent["order"], scoring.report_stride(self.cfg))["val_bpb"]
-        self.save("ckpt.pt")
+        step = self.training.steps
         (self.folder / "result.json").unlink(missing_ok=True)  # only a finished run has one
-        self.rows = log.Log(self.cfg, self.folder, step)
-        if step == self.cfg.max_iters or (parent and step == 0):  # the loop will not score these weights
-            scores = self.score()
+        self.stats.best_bpb = self._evaluate_saved_best()
+        self.rows = log.Log(self.cfg, self.folder, step, self.tracker)
+        if step == self.cfg.max_iters or (self.stats.parent and step == 0):  # the loop will not evaluate these weights
+            scores = self.evaluate()
             if not any(row["step"] == step and "val_bpb" in row for row in self.rows.rows):
                 self.rows.add({"step": step} | scores)
+        self.rows.bar.set_description_str("compiling" if self.training.compiled else "starting")
 
     def told_to_stop(self) -> bool:
-        stopping = ranks.any_says(bool(self.caught), self.training.device)
+        out_of_time = time.time() > self.deadline and self.training.steps < self.cfg.max_iters
+        stopping = ranks.any_says(bool(self.caught) or out_of_time, self.training.device)
         if stopping:
-            self.caught.append(signal.SIGTERM)  # in case only another rank was told
+            self.caught.append(signal.SIGTERM)  # in case no signal reached this rank
         return stopping
 
-    def scoring_is_due(self) -> bool:
-        step = self.training.steps
-        return ranks.is_leader() and (step % self.cfg.eval_interval == 0 or step in self.scorings)
+    def evaluation_is_due(self) -> bool:
+        return ranks.is_leader() and self.training.steps in self.evaluated_steps
 
-    def score(self) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float]:
         """Train and val bpb, in the order that is best on val. A new best is saved."""
-        clock = time.perf_counter()
-        scores = [self._val_bpb(order) for order in self.orders]
-        self._refuse_non_finite(sum(scores))
-        self.order = self.orders[int(np.argmin(scores))]
-        train = spread(self.training.tokens(), TRAIN_SAMPLE)
-        bits = scoring.token_bits(self.training.ema, train, self.order, self.cfg.block_size)
-        self.stats.eval_seconds += time.perf_counter() - clock
-        if min(scores) < self.stats.best_bpb:
-            self.stats.best_bpb = min(scores)
+        began = time.perf_counter()
+        self.order, scores = self.validation.during_training(self.training.ema)
+        self._refuse_non_finite(scores["val_bpb"])
+        self.stats.eval_seconds += time.perf_counter() - began
+        if scores["val_bpb"] < self.stats.best_bpb:
+            self.stats.best_bpb, self.best_order = scores["val_bpb"], self.order
             self.save("best.pt")
-        return {"train_bpb": scoring.bpb(bits, train, self.training.data.tokenizer), "val_bpb": min(scores)}
+        return scores
 
-    def log(self, means: dict[str, Tensor], scores: dict[str, float], order: Order) -> None:
+    def log(self, means: dict[str, Any], scores: dict[str, float], order: Order) -> None:
         """Off the logged steps, the loss stays on the device, so that a GPU need not wait."""
         step = self.training.steps
-        self.stats.block_passes += self.training.block_passes(order, step - 1)
         logging = scores or step % self.cfg.log_interval == 0
-        if ranks.is_leader() and (logging or step == 1):
-            row = {name: mean.item() for name, mean in means.items()} | {"step": step, "depth": len(order)} | scores
+        if ranks.is_leader() and (logging or self.rows.first is None):
+            row = {name: float(mean) for name, mean in means.items()} | {"step": step, "depth": len(order)} | scores
             if logging:
                 self._refuse_non_finite(row["loss"])
                 self.rows.add(row)
             self.rows.show(row)
 
-    def save(self, name: str) -> None:
+    def save(self, name: str, **overrides: Any) -> None:
         if not ranks.is_leader():
             return
         self._refuse_non_finite()
-        training, self.cfg.out_dir = self.training, str(self.folder.path)
-        state = self.constants | {"model": training.ema.state_dict(), "check": stored.check_bits(training.ema)}
-        state |= {"config": asdict(self.cfg), "in_use": list(in_use(asdict(self.cfg))), "order": self.order}
-        state |= {"step": training.steps, "finished": training.steps == self.cfg.max_iters}
+        training, config = self.training, asdict(self.cfg)
+        self.stats.block_passes = training.block_passes
+        state = self.constants | {
+            "model": training.ema.state_dict(),
+            "check": stored.fixed_losses(training.ema)[-1].tolist(),
+            "config": config,
+            "in_use": list(in_use(config)),
+            "order": self.order,
+            "step": training.steps,
+            "finished": training.steps == self.cfg.max_iters,
+            "data": cli.relative(training.data.root.resolve(), self.folder.path.resolve()),
+        }
         if name == "ckpt.pt":
             state |= {"training": training.state_dict(), "stats": self.stats.now()}
-        content = stored.to_bytes(state)
+        content = stored.to_bytes(state | overrides)
         files.write_atomically(self.folder / name, content)
 
     def _refuse_non_finite(self, loss: float = 0.0) -> None:
@@ -173,76 +175,70 @@ class Journal:
                 "holds the last good state, so resume with a lower --learning_rate and --muon_lr"
             )
 
-    def _val_bpb(self, order: Order, model: Any = None) -> float:
-        bits = scoring.token_bits(model or self.training.ema, self.val, order, self.stride, self.context)
-        return scoring.bpb(bits, self.val, self.training.data.tokenizer)
-
-    def _score_saved_best(self) -> float:
+    def _evaluate_saved_best(self) -> float:
         """The score to beat. It is measured again, since best.pt may have been lost or replaced."""
         path = self.folder / "best.pt"
         try:
-            weights, model = stored.read(path)["model"], copy.deepcopy(self.training.ema)
-            stored.load_weights(model, weights)
+            state, model = stored.read(path), copy.deepcopy(self.training.ema)
+            stored.load_weights(model, state, path)
         except InputError:
             if path.exists() or self.stats.best_bpb < math.inf:
                 kept = f", and is now {files.set_aside(path)}" if path.exists() else ""
                 say(f"note: {path} is missing or damaged{kept}; the best from here on takes its place")
             return math.inf
-        return min(self._val_bpb(order, model) for order in self.orders)
-
-    def _reported(self, order: Order, stride: int, context: int = 0) -> dict[str, Any]:
-        """The scores of all of val and a sample of train, by default at the run's own context."""
-        ema, data = self.training.ema, self.training.data
-        context = context or scoring.report_context(self.cfg, ema, order)
-        val, train = data.tokens("val"), spread(self.training.tokens(), TRAIN_SAMPLE)
-        found = scoring.summary("val", scoring.token_bits(ema, val, order, stride, context), val, data.tokenizer)
-        train_bits = scoring.token_bits(ema, train, order, stride, min(context, self.cfg.block_size))
-        found["train_bpb"] = scoring.bpb(train_bits, train, data.tokenizer)
-        return found | {"kind": "static", "stride": stride, "context": context}
-
-    def _choose_order(self) -> tuple[Order, list[float]]:
-        """The order that is best on val, and the score of each count of loops."""
-        stacks, orders = programs.candidates(self.cfg), programs.at_the_end(self.cfg)
-        orders += [order for order in self.orders if order not in orders]
-        scores = []
-        for order in orders:
-            scores.append(self.stats.best_bpb if self.orders == [order] else self._val_bpb(order))
-            name = f"the stack x{stacks.index(order) + 1}" if order in stacks else programs.show(order)
-            say(f"  {scores[-1]:.4f}  depth {len(order):<3} {name}")
-        return orders[int(np.argmin(scores))], [s for o, s in zip(orders, scores, strict=True) if o in stacks]
+        self.best_order, scores = self.validation.during_training(model)
+        return scores["val_bpb"]
 
     def finish(self) -> None:
-        """Choose the best checkpoint's order on val, give it its reported score, and write result.json."""
+        """Choose the best checkpoint's order on val, evaluate it on all of val, and write result.json."""
         if not ranks.is_leader():
             return
-        cfg, clock, best = self.cfg, time.perf_counter(), stored.read(self.folder / "best.pt")
-        self.training.ema.load_state_dict(best["model"])
-        how = scoring.sliding(cfg, self.stride, self.context)
-        say(f"best checkpoint: step {best['step']}. Val bpb by order (static, {how}):")
-        order, by_loops = self._choose_order()
-        files.write_atomically(self.folder / "best.pt", stored.to_bytes(best | {"order": order, "finished": True}))
-
-        result = self._reported(order, scoring.report_stride(cfg))
-        if scoring.compares_with_post(cfg.dataset, cfg.block_size, result["val_bytes"]):
-            result["as_post"] = self._reported(order, scoring.POST_CONTEXT, scoring.POST_CONTEXT)
-        self.stats.eval_seconds += time.perf_counter() - clock
-        result |= {"dataset": cfg.dataset, "order": order, "val_bpb_by_loops": by_loops, "best_step": best["step"]}
-        result |= {"parameters": sum(p.numel() for p in self.training.model.parameters())}
-        cfg.out_dir = str(self.folder.path)
-        result |= {"torch": str(torch.__version__), "config": asdict(cfg), "in_use": list(in_use(asdict(cfg)))}
-        result |= self.stats.now()
+        began, model, config = time.perf_counter(), self.training.ema, asdict(self.cfg)
+        best = stored.read(self.folder / "best.pt")
+        model.load_state_dict(best["model"])
+        say(f"evaluating the best checkpoint, which is from step {best['step']}")
+        self.order, by_loops = self.validation.choose_order(model, self.best_order, self.stats.best_bpb)
+        result = self.validation.final(model, self.order, self.training.data.tokens("val"))
+        self.save("best.pt", step=best["step"], finished=True)
+        self.stats.eval_seconds += time.perf_counter() - began
+        result |= self.stats.now() | {
+            "dataset": self.cfg.dataset,
+            "order": self.order,
+            "val_bpb_by_loops": by_loops,
+            "best_step": best["step"],
+            "parameters": sum(p.numel() for p in model.parameters()),
+            "torch": str(torch.__version__),
+            "config": config,
+            "in_use": list(in_use(config)),
+            "format_version": FORMAT_VERSION,
+        }
         log.draw_curves(self.folder.path)
         files.write_atomically(self.folder / "result.json", json.dumps(result, indent=1).encode())
-        _announce(cfg, result)
+        if self.tracker:
+            self.tracker.summary["result_bpb"] = result["val_bpb"]
+        self._announce(result)
 
+    def _announce(self, result: dict[str, Any]) -> None:
+        cfg, data = self.cfg, self.training.data
+        run = checkpoint.Run(cfg, self.training.ema, self.order, data.tokenizer, self.constants["opening"])
+        sample = run.generate(seed=0, max_new_tokens=SAMPLE_TOKENS).strip()
+        sample = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", sample)  # a terminal would act on these
+        say(f"\na sample from the model:\n\n{sample}\n")
 
-def _announce(cfg: Config, result: dict[str, Any]) -> None:
-    how = f"static, {scoring.sliding(cfg, result['stride'], result['context'])}, order {programs.show(result['order'])}"
-    say(f"{cfg.dataset} val: {result['val_bpb']:.4f} bpb ({how})")
-    if post := result.get("as_post"):
-        say(f"to compare with the post: {post['val_bpb']:.4f} bpb (context {post['context']}, stride {post['stride']})")
-    if parent := result["parent"]:
-        idle = "; no step improved on it, so best.pt holds its weights" if result["best_step"] == 0 else ""
-        say(f"before fine-tuning, {result['fine_tuned_from']} scored {parent['val_bpb']:.4f} there{idle}")
-    say(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it scoring; the run is in {cfg.out_dir}")
-    say(f"next:\n  {cli.command('sample', cfg.out_dir)}\n  {cli.command('evaluate', cfg.out_dir)}")
+        how = f"static, {sliding(cfg, result['stride'], result['context'])}, {self.validation.name(self.order)}"
+        say(f"RESULT  {cfg.dataset} val: {result['val_bpb']:.4f} bpb (bits per byte, lower is better; {how})")
+        if "val_net_bpb" in result:
+            say(f"  the net alone, without its n-gram: {result['val_net_bpb']:.4f}")
+        if post := result.get("as_post"):
+            net = f" (the net alone: {post['val_net_bpb']:.4f})" if "val_net_bpb" in post else ""
+            say(f"  to compare with the post, at its context and stride of 1,024: {post['val_bpb']:.4f}{net}")
+        if parent := result["parent"]:
+            idle = "; no step improved on it, so best.pt holds its weights" if result["best_step"] == 0 else ""
+            say(f"  before fine-tuning, {result['fine_tuned_from']} scored {parent['val_bpb']:.4f} there{idle}")
+        with contextlib.suppress(ImportError):
+            from extras.analysis import records
+
+            if baseline := records.recorded_baseline(result | {"fingerprint": data.fingerprint}):
+                say(f"  {baseline}")
+        say(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it evaluating; saved in {cfg.out_dir}")
+        say(f"next:\n  {cli.command('sample', cfg.out_dir)}\n  {cli.command('evaluate', cfg.out_dir)}")

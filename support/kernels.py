@@ -35,21 +35,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
         return F.scaled_dot_product_attention(q.type_as(v), k.type_as(v), v, dropout_p=p, is_causal=True)
     compiled_bf16 = v.dtype == torch.bfloat16 and torch.compiler.is_compiling()
     if p > 0 or compiled_bf16:  # only CUDA fuses dropout, and compiled bf16 matmuls beat the fused kernel
-        return _attend_in_bands(q, k, v, p, one_pass=compiled_bf16)
+        return _attend_in_bands(q, k, v, p)
     with torch.autocast("cpu", enabled=False):  # the fused CPU kernel's backward is slow in bf16
         return F.scaled_dot_product_attention(q, k, v.type_as(q), is_causal=True)
 
 
-def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, p: float, one_pass: bool) -> Tensor:
+def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     """The same from plain matmuls. Taking the queries in bands skips most of the masked half."""
     bands, end = [], 0
     for queries in (q / math.sqrt(q.size(-1))).split(_QUERY_BAND, dim=2):
         start, end = end, end + queries.size(2)
-        scores, values = queries @ k[:, :, :end].mT, v[:, :, :end]
-        seen = torch.ones(end - start, end, device=q.device).tril(start)
-        if one_pass:  # a softmax that skips the maximum: QK-norm bounds the scores, so exp() cannot overflow
-            weights = scores.float().exp() * seen
-            bands.append(dropout(weights, p) @ values / weights.sum(dim=-1, keepdim=True))
-        else:
-            bands.append(dropout(scores.masked_fill(seen == 0, -math.inf).softmax(dim=-1), p) @ values)
+        scores = queries @ k[:, :, :end].mT
+        mask = torch.ones(end - start, end, device=q.device).tril(start).log()  # 0 for the past, -inf for the future
+        bands.append(dropout((scores + mask).softmax(dim=-1), p) @ v[:, :, :end])
     return torch.cat(bands, dim=2)

@@ -1,23 +1,38 @@
 """log.csv, the progress bar and curves.png."""
 
+from __future__ import annotations
+
 import contextlib
 import csv
+import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from settings import Config
 from support import files
-from support.cli import InputError, say
+from support.cli import say
 from support.folder import Held
 
-COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb", "lr", "grad_norm")
+_TITLES = {
+    "loss": "training loss (nats per token, dropout on)",
+    "depth": "blocks run in the step",
+    "train_bpb": "bits per byte (averaged weights, dropout off)",
+    "lr": "AdamW's learning rate",
+    "grad_norm": "gradient norm, before clipping",
+}
+
+Row = dict[str, float]
 
 
-def _read_rows(path: Path) -> tuple[list[dict[str, float]], int]:
+def _read_rows(path: Path) -> tuple[list[Row], int]:
     """A log's rows, and how many more could not be read: a kill can cut one short, and a spreadsheet garble all."""
     rows, unread = [], 0
     with contextlib.suppress(OSError, csv.Error):
@@ -30,15 +45,15 @@ def _read_rows(path: Path) -> tuple[list[dict[str, float]], int]:
     return rows, unread
 
 
-def read(folder: Path) -> list[dict[str, float]]:
+def read(folder: Path) -> list[Row]:
     return _read_rows(folder / "log.csv")[0]
 
 
 class Log:
     """Writes log.csv, which never stops a run, and shows a bar on a terminal and plain lines elsewhere."""
 
-    def __init__(self, cfg: Config, folder: Held, step: int) -> None:
-        self.cfg, self.folder = cfg, folder
+    def __init__(self, cfg: Config, folder: Held, step: int, tracker: Any = None) -> None:
+        self.cfg, self.folder, self.tracker = cfg, folder, tracker
         rows, unread = _read_rows(path := folder / "log.csv")
         if unread:
             with contextlib.suppress(OSError):
@@ -52,11 +67,13 @@ class Log:
         self.first: tuple[int, float] | None = None
         self.score = ""
 
-    def add(self, row: dict[str, float]) -> None:
+    def add(self, row: Row) -> None:
         self.rows.append(row)
         new = [name for name in row if name not in self.columns]
         self.columns += new
         self._store(whole=self.behind or bool(new))
+        if self.tracker:
+            self.tracker.log(row, step=int(row["step"]))
 
     def _store(self, whole: bool) -> None:
         """Write the file anew, or append the last row."""
@@ -75,9 +92,10 @@ class Log:
             self.behind = True
 
     def show(self, row: dict[str, Any]) -> None:
-        if "val_bpb" in row:
-            self.score = f", bpb {row['train_bpb']:.3f} train {row['val_bpb']:.3f} val"
         step = row["step"]
+        if "val_bpb" in row:
+            net = f" (net alone {row['val_net_bpb']:.3f})" if "val_net_bpb" in row else ""
+            self.score = f", bpb at step {step}: {row['train_bpb']:.3f} train, {row['val_bpb']:.3f} val{net}"
         line = f"step {step}/{self.cfg.max_iters}, loss {row['loss']:.3f}{self.score}"
         if self.first is None:
             self.first = step, time.perf_counter()  # the clock starts after compiling
@@ -92,21 +110,36 @@ class Log:
             self.bar.set_description_str(line)
 
 
-def draw_curves(folder: Path) -> None:
+def plot(logs: list[tuple[str, list[Row]]], panels: dict[str, list[str]]) -> Figure:
+    """A panel for each title, which shows those columns of every log. Lines with the same label share a colour."""
     from matplotlib.figure import Figure
 
+    across = min(3, len(panels))
+    down = math.ceil(len(panels) / across)
+    figure, colours = Figure(figsize=(max(7.5, 5 * across), 3.8 * down), layout="constrained"), dict[str, str]()
+    for number, (title, columns) in enumerate(panels.items(), 1):
+        ax = figure.add_subplot(down, across, number, title=title, xlabel="step")
+        lines = {}
+        for name, rows in logs:
+            for column in columns:
+                label = f"{name} {column}".strip() if len(columns) > 1 else name
+                points = [(row["step"], row[column]) for row in rows if column in row]
+                style: Any = {"color": colours.setdefault(label, f"C{len(colours)}"), "lw": 1.2, "ms": 3}
+                if points:
+                    (lines[label],) = ax.plot(*zip(*points, strict=True), "o-" if len(points) < 50 else "-", **style)
+        if any(lines):
+            ax.legend(lines.values(), lines.keys())
+        ax.grid(alpha=0.25)
+    return figure
+
+
+def draw_curves(folder: Path) -> None:
+    """Plot every column of log.csv. Those in bits per byte share a panel."""
     rows = read(folder)
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    trained = [row for row in rows if "loss" in row]
-    left.plot([row["step"] for row in trained], [row["loss"] for row in trained], lw=1)
-    left.set(xlabel="step", ylabel="nats per token", title="training loss (dropout on, that step's order)")
-    scored = [row for row in rows if "train_bpb" in row and "val_bpb" in row]
-    for split in "train", "val":
-        right.plot([row["step"] for row in scored], [row[f"{split}_bpb"] for row in scored], "o-", label=split)
-    right.set(xlabel="step", ylabel="bits per byte", title="averaged weights (dropout off)")
-    right.legend()
+    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "step"]
+    panels = {_TITLES["train_bpb"]: [name for name in columns if name.endswith("_bpb")]}
+    panels |= {_TITLES.get(name, name): [name] for name in columns if not name.endswith("_bpb")}
     try:
-        files.save_picture(figure, folder / "curves.png")
-    except (OSError, InputError) as error:
+        files.save_picture(plot([("", rows)], panels), folder / "curves.png")
+    except OSError as error:
         say(f"note: cannot write {folder / 'curves.png'} ({error})")

@@ -19,7 +19,7 @@ def count() -> int:
 
 
 def is_leader() -> bool:
-    """Only rank 0 prints, scores and writes."""
+    """Only rank 0 prints, evaluates and writes."""
     return mine() == 0
 
 
@@ -37,10 +37,11 @@ def joined(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def add_up(model: nn.Module, terms: dict[str, Tensor]) -> None:
+def add_up(model: nn.Module, terms: dict[str, Any]) -> None:
     """Sum the gradients and the logged terms over the ranks. All run one order, so the same blocks have gradients."""
     if count() > 1:
-        parts = [*(p.grad for p in model.parameters() if p.grad is not None), *terms.values()]
+        parts = [p.grad for p in model.parameters() if p.grad is not None]
+        parts += [term for term in terms.values() if isinstance(term, Tensor)]  # a plain number stays the leader's
         flat = torch.cat([part.flatten() for part in parts])
         dist.all_reduce(flat)
         for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
@@ -68,8 +69,3 @@ def leaders(value: Any) -> Any:
     if count() > 1:
         dist.broadcast_object_list(box)
     return box[0]
-
-
-def wait() -> None:
-    if count() > 1:
-        dist.barrier()

@@ -1,4 +1,4 @@
-"""Bits per byte, from a sliding window."""
+"""Bits per byte (bpb), from a sliding window."""
 
 import math
 import sys
@@ -9,39 +9,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extras.recipe import reuse
+from model import GPT
 from programs import Order
 from settings import Config
+from support import cli, hardware
 from support.cli import InputError
 from support.tokenizer import Tokenizer
 
-BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
-STRETCHES = 64
-_FEW_WINDOWS = 32  # too few to repay the check that states can be reused
-POST_CONTEXT = 1024  # and its stride
+BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}  # at most; larger batches are no faster
+SEGMENTS = 64  # of a split, for the bootstrap
+POST_CONTEXT = 1024  # the post's context, and also its stride
 _POST_DATASETS = ("shakespeare", "shakespeare_gpt4_4096")
 _POST_VAL_BYTES = 245_850
+_ROWS = ("bpb", "net_bpb")  # of bits_and_net_bits
+_LEAK = 1e-3  # the least change in a logit that is not rounding
+
+Span = tuple[int, int, int]  # (start, first, end): the window that begins at token `start` predicts first..end-1
 
 
 def report_stride(cfg: Config) -> int:
     """The stride of reported figures. It is one per scale, since it moves a score more than methods do."""
-    return max(1, min(cfg.eval_context or cfg.block_size, cfg.block_size) // (8 if cfg.scale == "full" else 2))
+    context = min(cfg.eval_context or cfg.block_size, cfg.block_size)
+    return max(1, context // (8 if cfg.scale == "full" else 2))
 
 
 def report_context(cfg: Config, model: Any, order: Order) -> int:
-    if cfg.eval_context > cfg.block_size and not reuse.holds(model, order):
+    """The context of reported figures. Only the recipe's pointer may see beyond block_size."""
+    if cfg.eval_context > cfg.block_size and not model.can_reuse_states(order):
         print(f"note: this edited model cannot reuse its states, so it sees {cfg.block_size} tokens", file=sys.stderr)
         return cfg.block_size
     return cfg.eval_context or cfg.block_size
 
 
 def compares_with_post(dataset: str, block_size: int, val_bytes: int) -> bool:
-    """Whether a run can be scored as the post's were: on its plays, at its context and stride."""
+    """Whether a run can be evaluated as the post's were: on its plays, at its context and stride."""
     return dataset in _POST_DATASETS and block_size >= POST_CONTEXT and val_bytes == _POST_VAL_BYTES
 
 
-def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[tuple[int, int, int]]:
-    """(start, first, end): the window that begins at token `start` scores tokens first..end-1."""
+def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[Span]:
+    """Windows that between them predict every token but the first, once."""
     start, first = 0, 1
     while first < n_tokens:
         end = min(start + block_size + 1, n_tokens)
@@ -49,50 +55,77 @@ def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[tuple[int, 
         start, first = start + stride, end
 
 
-def spans(model: Any, order: Order | None, n_tokens: int, stride: int, context: int) -> list[tuple[int, int, int]]:
-    """The windows for any context. Beyond block_size, each reaches further back, for the pointer alone."""
-    block_size = model.config.block_size
-    if context <= block_size:
-        return list(windows(n_tokens, context or block_size, stride))
-    if model.pointer is None or not reuse.holds(model, order):
-        raise InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
-    return [(max(0, end - 1 - context), first, end) for _, first, end in windows(n_tokens, block_size, stride)]
+@torch.no_grad()
+def refuse_leak(model: GPT, tokens: np.ndarray, order: Order | None) -> None:
+    """Check that changing later tokens leaves earlier logits alone. A model that fails has no honest score."""
+    text = torch.from_numpy(tokens[:-1][: model.config.block_size].astype(np.int64)).to(model.wte.weight.device)
+    # Two rows, changed from neighbouring positions on: a leak within pairs or chunks cannot line up with both.
+    cuts = len(text) // 2 + torch.arange(2, device=text.device)
+    later = torch.arange(len(text), device=text.device) >= cuts[:, None]
+    idx = text.repeat(2, 1)
 
+    def earlier_logits(idx: Tensor) -> Tensor:
+        return model(idx, order=order)[0][~later]
 
-def overlap_is_free(model: Any, stride: int, context: int) -> bool:
-    """Under a window, a CPU gains more by skipping the tokens that it has scored than by batching."""
-    return 0 < model.config.window < stride < context and model.wte.weight.device.type == "cpu"
+    # Both passes have the same shapes and so round alike, even in bfloat16 or TF32.
+    logits = earlier_logits(idx)
+    change = (earlier_logits((idx + later) % model.config.vocab_size) - logits).abs().max()
+    # A kernel that adds in a random order, or dropout left on, changes the logits of the very same tokens too.
+    if change > _LEAK and change > 5 * (earlier_logits(idx) - logits).abs().max():
+        raise InputError(
+            f"the model sees the future: changing later tokens moved earlier logits by up to {change:.3g}, so its "
+            "score would mean nothing. Make the edit causal; look for a convolution that is padded on both sides, "
+            "attention without a causal mask, or a mean or norm that is taken over positions"
+        )
 
 
 @torch.no_grad()
-def token_bits(model: Any, tokens: np.ndarray, order: Order | None, stride: int, context: int = 0) -> np.ndarray:
-    """Each token's cost in bits, in float32. The first has no context and is not scored: it gets 0."""
-    device, T = model.wte.weight.device, min(context or model.config.block_size, len(tokens) - 1)
-    all_spans = spans(model, order, len(tokens), stride, context)
-    bits = np.zeros(len(tokens), np.float32)
-    beyond = context > model.config.block_size
-    if beyond or (len(all_spans) > _FEW_WINDOWS and overlap_is_free(model, stride, T) and reuse.holds(model, order)):
-        last_logits = reuse.reader(model, order, forget=not beyond)  # each state is computed once, and kept
-        text = torch.from_numpy(tokens.astype(np.int64)).to(device)
-        for start, first, end in all_spans:
-            bits[first:end] = _bits(last_logits(text[None, start : end - 1], end - first), text[first:end])
-        return bits
-    per_batch = max(1, BATCH_TOKENS[device.type] // max(1, T))
-    for i in range(0, len(all_spans), per_batch):
-        batch = all_spans[i : i + per_batch]
-        rows = np.zeros((len(batch), T + 1), np.int64)  # padding comes last, so no scored token sees it
-        scored = np.zeros((len(batch), T), bool)
+def token_bits(
+    model: GPT, tokens: np.ndarray, order: Order | None, stride: int, context: int = 0, check: bool = True
+) -> np.ndarray:
+    """Each token's cost in bits. The first has no context and gets 0. A figure that is reported needs `check`."""
+    if check:
+        refuse_leak(model, tokens, order)
+    block_size = model.config.block_size
+    context = context or block_size
+    spans = list(windows(len(tokens), min(context, block_size), stride))
+    shortcut: Any = getattr(model, "predict_reusing_states", None)  # the recipe's model has one
+    predictions = shortcut and shortcut(tokens, order, spans, context)
+    if not predictions and context > block_size:
+        raise InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
+    nats = []
+    for logits, targets in predictions or _predict_in_batches(model, tokens, order, spans):
+        nats.append(-logits.log_softmax(-1)[torch.arange(len(targets)), ..., targets].float().cpu())
+    return torch.cat([torch.zeros_like(nats[0][:1]), *nats]).numpy() / math.log(2)
+
+
+def _predict_in_batches(
+    model: GPT, tokens: np.ndarray, order: Order | None, spans: list[Span]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The logits (N, vocab_size) and the N tokens that they predict, for a batch of windows at a time."""
+    config, device = model.config, model.wte.weight.device
+    T = spans[0][2] - 1  # the first window is as long as any
+    # In float32: several copies of the logits, of one position's view of the others, and of the MLP's activations.
+    bytes_per_token = 4 * (10 * config.vocab_size + 6 * T + (8 + 3 * config.mlp_ratio) * config.n_embd)
+    batch_tokens = min(BATCH_TOKENS[device.type], hardware.activation_budget(device) // bytes_per_token)
+    per_batch = max(1, int(batch_tokens) // T)
+    for i in cli.progress(range(0, len(spans), per_batch), "evaluating"):
+        batch = spans[i : i + per_batch]
+        rows = np.zeros((len(batch), T + 1), np.int64)  # padding comes last, so no prediction that counts sees it
+        counts = np.zeros((len(batch), T), bool)
         for row, (start, first, end) in enumerate(batch):
             rows[row, : end - start] = tokens[start:end]
-            scored[row, first - start - 1 : end - start - 1] = True
-        idx, keep = torch.from_numpy(rows).to(device), torch.from_numpy(scored).to(device)
+            counts[row, first - start - 1 : end - start - 1] = True
+        idx, keep = torch.from_numpy(rows).to(device), torch.from_numpy(counts).to(device)
         logits, _ = model(idx[:, :-1], order=order)
-        bits[batch[0][1] : batch[-1][2]] = _bits(logits[keep], idx[:, 1:][keep])
-    return bits
+        yield logits[keep], idx[:, 1:][keep]
 
 
-def _bits(logits: Tensor, targets: Tensor) -> np.ndarray:
-    return torch.nn.functional.cross_entropy(logits, targets, reduction="none").cpu().numpy() / math.log(2)
+def bits_and_net_bits(model: Any, *args: Any, **options: Any) -> np.ndarray:
+    """token_bits as one row. Where an n-gram is mixed in, a second row has the bits of the net alone."""
+    if getattr(model, "ngram", None) is None:
+        return token_bits(model, *args, **options)[None]
+    return token_bits(model.with_net_beside(), *args, **options).T
 
 
 def mix(members: Sequence[np.ndarray]) -> np.ndarray:
@@ -104,11 +137,12 @@ def bpb(bits: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> float:
     return float(bits.sum(dtype=np.float64) / tokenizer.token_bytes[tokens].sum())
 
 
-def summary(split: str, bits: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The bpb, and the bits by equal stretches of bytes, so that runs can be compared without their weights."""
+def summary(split: str, rows: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The bpb of bits_and_net_bits, and the bits by segment, so that runs can be compared without their weights."""
     ends = tokenizer.token_bytes[tokens].cumsum()
-    stretches = np.bincount((ends - 1) * STRETCHES // ends[-1], bits).round(1).tolist()
-    found = {"bpb": bpb(bits, tokens, tokenizer), "stretch_bits": stretches, "bytes": int(ends[-1])}
+    segments = np.bincount((ends - 1) * SEGMENTS // ends[-1], rows[0]).round(1).tolist()
+    found: dict[str, Any] = {name: bpb(bits, tokens, tokenizer) for name, bits in zip(_ROWS, rows, strict=False)}
+    found |= {"stretch_bits": segments, "bytes": int(ends[-1])}
     return {f"{split}_{name}": value for name, value in found.items()}
 
 

@@ -1,4 +1,4 @@
-"""The source that trains a run: a copy in its folder, and a digest of each file that comments do not change."""
+"""The code that trains a run: a complete copy in RUN/source/, and a hash of it that comments do not change."""
 
 import ast
 import contextlib
@@ -9,52 +9,99 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import programs
 from settings import Config
-from support import files
-from support.cli import CHECKOUT, HERE, InputError
+from support import imported
+from support.cli import HERE, SCRIPTS, InputError
 
-_MANIFEST = ".written"  # in a copy: its files, so that only they are ever deleted
-_TAKE_NO_PART = {  # in training
-    *"evaluate sample compare reproduce bench setup".split(),
-    *"extras/recipe/adapt extras/analysis/probes extras/analysis/views extras/corpus/formats".split(),
-    *(f"extras/analysis/{name}" for name in ("figures", "jobs", "pairing", "records", "report")),
-}
-_OURS = [
-    *(HERE / f"{name}.py" for name in ("model", "spectral", "train", "prepare", "programs", "settings", "checkpoint")),
-    *sorted([*HERE.glob("support/*.py"), *HERE.glob("extras/**/*.py")]),
-]
-_AT_IMPORT = {path: path.read_bytes() for path in _OURS}
+_PACKAGE = b"from " + b"layershuffle"  # in two parts, so that _read leaves this line alone
 
-Source = dict[str, bytes]  # by file name
+Source = dict[str, bytes]  # each file's content, by its path in the copy
 
 
 def gather(configs: list[Path]) -> Source:
-    """Our files, the config files, and any modules that Python has loaded from beside either."""
-    paths = {path.relative_to(HERE).as_posix(): path for path in _OURS}
-    roots = {str(path.resolve().parent): "config/" for path in configs} | {str(HERE): ""}
-    for name, module in list(sys.modules.items()):
-        file, stem = str(getattr(module, "__dict__", {}).get("__file__")), name.replace(".", "/")
-        for place in f"{stem}.py", f"{stem}/__init__.py":
-            for root, prefix in roots.items():
-                if os.path.abspath(file) == os.path.normpath(f"{root}/{place}") and os.path.isfile(file):
-                    paths[prefix + place] = Path(file)
-    for i, path in enumerate(configs):
-        namesake = path.name in [earlier.name for earlier in configs[:i]]
-        paths[f"config/{i}-{path.name}" if namesake else f"config/{path.name}"] = path
-    return {name: path.read_bytes() for name, path in sorted(paths.items()) if name[:-3] not in _TAKE_NO_PART}
+    """The scripts, the config files and all that they import, ready to run from any folder."""
+    paths = _with_imports([f"{script}.py" for script in SCRIPTS], configs)
+    for name, path in paths.items():
+        _refuse_stale(name, path)
+    bundled = {f"config/{path.name}": path for path in HERE.glob("config/*.py")}
+    return {name: _read(path) for name, path in (bundled | paths).items()}
 
 
-def digests(source: Source) -> dict[str, str]:
-    return {name: digest(code) for name, code in source.items()}
+def for_training(configs: list[Path]) -> Source:
+    """The part of that which can change what is trained."""
+    code = {name: _read(path) for name, path in _with_imports(["train.py"], configs).items()}
+    return {
+        name: content
+        for name, content in code.items()
+        # A config file that imports nothing can only set options, and those are compared by their values.
+        if not name.startswith("extras/analysis/") and (_imports(content) or not name.startswith("config/"))
+    }
+
+
+def code_hash(configs: list[Path], cfg: Config) -> str:
+    digests: list[Any] = sorted(map(digest, for_training(configs).values()))
+    if programs.SAMPLERS[cfg.program].__module__ == "__main__":  # it is in no file, as in a notebook
+        digests += programs.ensemble(cfg, 50)
+    return short_hash(digests)
+
+
+def _with_imports(scripts: list[str], configs: list[Path]) -> dict[str, Path]:
+    """Follow the import statements, to our own modules and to any that the user keeps nearby."""
+    found = {name: HERE / name for name in scripts if (HERE / name).exists()}
+    for i, path in enumerate(map(Path.resolve, configs)):
+        name = f"config/{path.name}"
+        clashes = name in found or (path != HERE / name and (HERE / name).exists())
+        found[f"config/{i}-{path.name}" if clashes else name] = path
+
+    roots = [HERE, Path.cwd(), *(path.resolve().parent for path in configs)]
+    unread, tried = list(found), set[str]()
+    while unread:
+        importer = unread.pop()
+        for name in _imports(_read(found[importer]), importer) - tried:
+            tried.add(name)
+            if root := next((root for root in roots if os.path.isfile(f"{root}/{name}")), None):
+                found[name] = root / name
+                unread.append(name)
+    return found
+
+
+@functools.cache
+def _imports(code: bytes, importer: str = "") -> set[str]:
+    """The files that a file may import, such as support/__init__.py and support/cli.py. Most do not exist."""
+    dotted = []
+    for node in ast.walk(_parse(code)):
+        if isinstance(node, ast.Import):
+            dotted += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = importer.split("/")[: -node.level]  # empty, unless the import is relative
+            module = node.module.split(".") if node.module else []
+            dotted += [[*package, *module, alias.name] for alias in node.names]
+    modules = {"/".join(parts[: n + 1]) for parts in dotted for n in range(len(parts))}
+    return {module + ending for module in modules for ending in (".py", "/__init__.py")}
+
+
+def _read(path: Path) -> bytes:
+    """Undo what setup.py does to the imports, so that a copy of an installed package runs on its own."""
+    return path.read_bytes().replace(_PACKAGE + b" import ", b"import ").replace(_PACKAGE + b".", b"from ")
+
+
+def _parse(code: bytes) -> ast.AST:
+    try:
+        return ast.parse(code)
+    except (SyntaxError, ValueError):  # a file that is still being edited
+        return ast.Constant(code)
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
 @functools.cache
 def digest(code: bytes) -> str:
-    with contextlib.suppress(SyntaxError, ValueError):  # a file that is being edited, or one from anywhere
-        code = repr(_meaning(ast.parse(code))).encode()
-    return hashlib.sha256(code).hexdigest()[:8]
+    return short_hash(_meaning(_parse(code)))
 
 
 def _meaning(node: object) -> object:
@@ -66,41 +113,25 @@ def _meaning(node: object) -> object:
     return node
 
 
-def in_use(configs: list[Path]) -> Source:
-    """The source that this process runs. A notebook goes on with what it imported, whatever is on disk."""
-    source = gather(configs)
-    for path, code in _AT_IMPORT.items():
-        name = path.relative_to(HERE).as_posix()
-        if source.get(name, code) != code and digest(source[name]) != digest(code):
-            raise InputError(f"{name} has changed since Python imported it, so the old code would run; restart Python")
-    return source
+def _refuse_stale(name: str, path: Path) -> None:
+    module = name.removesuffix(".py").replace("/", ".")
+    if module not in sys.modules and f"layershuffle.{module}" not in sys.modules:
+        return
+    now = path.read_bytes()
+    then = imported.CODE.setdefault(path, now)
+    if then != now and digest(then) != digest(now):
+        remedy = "restart Python" if path in imported.NEEDS_RESTART else f"call importlib.reload({module}) first"
+        raise InputError(f"{name} has changed since Python imported it, so the old code would run; {remedy}")
 
 
-def keep(source: Source, folder: Path) -> None:
-    """Copy it to source/ or, if that is taken, to source-2/ and so on."""
-    copy = next(path for path in files.numbered(folder / "source") if not path.exists())
-    for name, code in ({_MANIFEST: "\n".join(source).encode()} | source).items():
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).write_bytes(code)
+def write(code: Source, folder: Path) -> None:
+    for name, content in code.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
-def remove(folder: Path) -> None:
-    """Delete the copies in a folder, but not what anybody has added to them."""
-    for manifest in folder.glob(f"source*/{_MANIFEST}"):
-        copy, written = manifest.parent, {_MANIFEST, *manifest.read_text("utf-8").split("\n")}
-        for path in [*sorted(copy.rglob("*"), reverse=True), copy]:
-            if path.relative_to(copy).as_posix() in written:
-                path.unlink()
-            elif path.is_dir() and not path.is_symlink() and not any(path.iterdir()):
-                path.rmdir()
-
-
-def find(name: str, wanted: str, folder: Path) -> str | None:
-    """The text of the file with this name and digest, from a run's copies or from today's code."""
-    for path in [*(copy / name for copy in folder.glob("source*")), HERE / name]:
-        if path.suffix == ".py" and path.is_file() and digest(code := path.read_bytes()) == wanted:
-            return code.decode(errors="replace")
-    return None
+def read(folder: Path) -> Source:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.py"))}
 
 
 def of_sampler(cfg: Config) -> str:
@@ -109,7 +140,7 @@ def of_sampler(cfg: Config) -> str:
     if "__source__" in scope:
         return scope["__source__"]
     module = scope.get("__name__", "__main__")
-    return "" if module in (programs.__name__, "__main__") else f"globals().update({{}})\nimport {module}\n"
+    return "" if module in (programs.__name__, "__main__") else f"import {module}\n"
 
 
 def commit() -> str:
@@ -119,7 +150,7 @@ def commit() -> str:
         return subprocess.run(["git", "-C", HERE, *args], capture_output=True, text=True, check=True).stdout.strip()
 
     with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        if CHECKOUT:
+        if (HERE / ".git").exists():
             head = git("rev-parse", "--short=10", "HEAD")
             return f"{head}-dirty" if git("status", "--porcelain", "--", "*.py") else head
     return "unknown"

@@ -1,43 +1,39 @@
-"""Check a run's settings and data, and start it: from scratch, from other weights, or where it stopped."""
+"""Check a run's config and data, and start it: from scratch, from other weights, or where it stopped."""
+
+from __future__ import annotations
 
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import prepare
 import programs
-from extras.corpus import lineage, splitting
-from extras.corpus.reading import some
-from extras.corpus.seen import History
 from settings import HOW_KEYS, PLACE_KEYS, SCORE_KEYS, SHAPE_KEYS, Config, resolve
 from support import files, folder, hardware, ranks, source, stored
 from support.cli import InputError, say
 from support.configurator import apply_file
 from support.dataset import Dataset, reopen, spread
 from support.journal import Journal, Stats
+from support.migrate import Stored
+
+if TYPE_CHECKING:
+    from train import Training
 
 
-def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
-    """The settings, checked, and the checkpoint that the run starts from (empty from scratch)."""
+def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, Stored]:
+    """The config, checked, and the checkpoint that the run starts from (empty from scratch)."""
     # A shell leaves the ~ in --key=~/path alone.
     flags = flags | {name: os.path.expanduser(flags[name]) for name in ("out_dir", "init_from") if name in flags}
     cfg = resolve(configs, flags)
-    saved: dict[str, Any] = {}
+    saved: Stored = {}
     fixed: list[str] = []
     if cfg.init_from == "resume":
         if not cfg.out_dir:
             raise InputError("--init_from=resume needs the run's folder as --out_dir")
-        saved, fixed = stored.read(path := Path(cfg.out_dir) / "ckpt.pt"), SHAPE_KEYS + SCORE_KEYS
-        if saved.get("own_sampler"):
-            _run_kept_sampler(path.with_name(folder.SAMPLER))
-        if "max_iters" in flags:  # as in resolve, given steps overrule the minutes
-            flags.pop("minutes", None)
-        place = {"init_from": "resume", "out_dir": cfg.out_dir, "scale": saved["config"]["scale"]}
-        cfg = Config(**saved["config"] | place | {k: v for k, v in flags.items() if (k, v) != ("scale", "auto")})
-        if cfg.max_iters < saved["step"]:
-            raise InputError(f"the run is at step {saved['step']} already; raise max_iters={cfg.max_iters}")
+        saved, fixed = stored.read(Path(cfg.out_dir) / "ckpt.pt"), SHAPE_KEYS + SCORE_KEYS
+        cfg = _resumed_config(saved, flags | {"init_from": "resume", "out_dir": cfg.out_dir})
     elif cfg.init_from.startswith("gpt2") and not Path(cfg.init_from).exists():
         raise InputError("GPT-2's weights do not fit this model; init_from takes scratch, resume or a run of your own")
     elif cfg.init_from != "scratch":
@@ -54,6 +50,8 @@ def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[
     programs.depths(cfg)  # tries the sampler
     if cfg.eval_order:
         programs.parse(cfg.eval_order, cfg.n_layer)
+    if cfg.in_epochs or cfg.consistency:
+        from extras.recipe import steps  # noqa: F401  (if it is missing, say so before anything is written)
     hardware.pick_dtype(cfg.dtype, device := hardware.pick_device(cfg.device))
     if cfg.batch_size % (world := ranks.count()):
         raise InputError(f"batch_size={cfg.batch_size} does not divide among {world} ranks; give a multiple")
@@ -64,20 +62,38 @@ def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, dict[
     return cfg, saved
 
 
-def _run_kept_sampler(path: Path) -> None:
-    if not path.exists():
-        raise InputError(f"this run's sampler was kept in {path}, which is missing; copy it with the checkpoint")
-    say(f"resuming runs {path} as Python, since it defines this run's sampler")
-    apply_file(Config, path, {})
+def _resumed_config(saved: Stored, flags: dict[str, Any]) -> Config:
+    """The saved config, which flags override and config files do not."""
+    if saved["own_sampler"]:
+        path = Path(flags["out_dir"]) / folder.SAMPLER
+        if not path.exists():
+            raise InputError(f"this run's sampler was kept in {path}, which is missing; copy it with the checkpoint")
+        say(f"resuming runs {path} as Python, since it defines this run's sampler")
+        apply_file(Config, path, {}, dataset_sizes=lambda: Dataset(saved["config"]["dataset"]).meta)
+    if "max_iters" in flags:  # as in resolve, given steps overrule the minutes
+        flags.pop("minutes", None)
+    if flags.get("scale") == "auto":
+        del flags["scale"]
+    cfg = Config(**saved["config"] | flags)
+    if cfg.max_iters < saved["step"]:
+        raise InputError(f"the run is at step {saved['step']} already; raise max_iters={cfg.max_iters}")
+    return cfg
 
 
-def open_data(cfg: Config, saved: dict[str, Any], ensure: Callable[[str], None]) -> Dataset:
+def is_finished(cfg: Config, saved: Stored) -> bool:
+    """Whether this would resume a run that has nothing left to do."""
+    if cfg.init_from != "resume" or saved["step"] < cfg.max_iters:
+        return False
+    return Path(cfg.out_dir, "result.json").exists() and stored.is_checkpoint(Path(cfg.out_dir, "best.pt"))
+
+
+def open_data(cfg: Config, saved: Stored) -> Dataset:
     _say_scale(cfg)
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        ensure(cfg.dataset)
-    ranks.wait()
-    resuming = cfg.init_from == "resume"
-    data = reopen(cfg.dataset, saved["fingerprint"]) if resuming else Dataset(cfg.dataset)
+    prepare.ensure(cfg.dataset)
+    if cfg.init_from == "resume":
+        data = reopen(cfg.dataset, saved["fingerprint"], stored.data_roots(Path(cfg.out_dir, "ckpt.pt"), saved))
+    else:
+        data = Dataset(cfg.dataset)
     if saved and saved["tokenizer"] != data.tokenizer.spec:
         raise InputError(
             f"data/{cfg.dataset} has another tokenizer than the checkpoint; "
@@ -93,90 +109,97 @@ def open_data(cfg: Config, saved: dict[str, Any], ensure: Callable[[str], None])
 
 @contextlib.contextmanager
 def in_folder(
-    training: Any, saved: dict[str, Any], stats: Stats, configs: list[Path], code: source.Source, early: bool
+    training: Training, saved: Stored, stats: Stats, configs: list[Path], code: source.Source
 ) -> Iterator[Journal]:
-    """Hold the run's folder, with a train.Training set to its first step, and say how to go on if it stops."""
-    cfg, resuming = training.cfg, training.cfg.init_from == "resume"
-    stats.hardware = training.describe()
-    history = _inherit(training, saved, stats) if saved and not resuming else None
-    if ranks.is_leader() and not cfg.out_dir:
-        cfg.out_dir = str(folder.new(cfg, configs))
-    path = Path(cfg.out_dir)
-    with folder.hold(path) if ranks.is_leader() else contextlib.nullcontext(folder.Held(path, None)) as held:
-        if resuming:
-            _resume(training, saved, stats, code, held)
-        elif ranks.is_leader():
-            _begin(training, stats, code, held, history)
-        size, epochs = sum(p.numel() for p in training.model.parameters()), cfg.max_iters / training.steps_per_epoch()
-        say(f"{path}: {size:,} parameters, program {cfg.program}, {epochs:.1f} epochs, on {training.describe()}")
+    """Set the training to its first step, hold its folder, and say how to go on if it stops."""
+    cfg, texts = training.cfg, []
+    stats.hardware, stats.code = training.describe(), source.code_hash(configs, cfg)
+    if cfg.init_from == "resume":
+        code, texts = _resume(training, saved, stats, code), saved["texts"]
+    elif saved:
+        from extras.corpus import lineage
+
+        texts = lineage.start_fine_tuning(training, saved, stats)
+    journal = Journal(training, stats)
+
+    with contextlib.ExitStack() as stack:
+        if ranks.is_leader():
+            journal.constants["texts"] = _keep_texts(training, texts)
+            cfg.out_dir = cfg.out_dir or str(folder.new(cfg, configs))
+            journal.folder = stack.enter_context(folder.hold(Path(cfg.out_dir)))
+            if cfg.wandb_log:
+                from extras.analysis import tracking
+
+                journal.tracker = stack.enter_context(tracking.start(cfg, stats))
+            _write_first_files(journal, saved, code)
+        size = sum(p.numel() for p in training.model.parameters())
+        epochs = cfg.max_iters / training.steps_per_epoch()
+        say(f"{cfg.out_dir}: {size:,} parameters, program {cfg.program}, {epochs:.1f} epochs, on {training.describe()}")
         try:
-            yield Journal(training, stats, held, early)
+            yield journal
         except (KeyboardInterrupt, SystemExit, OSError):
-            say(f"stopped. To go on: {folder.resume_command(held.path, ranks.count())}")
+            say(f"stopped. To go on: {folder.resume_command(cfg.out_dir, ranks.count())}")
             raise
 
 
-def _inherit(training: Any, saved: dict[str, Any], stats: Stats) -> History:
-    """Take a checkpoint's weights, provided that it has not trained on the text that will score them."""
-    parent, data = training.cfg.init_from, training.data
-    stored.is_finished(path := stored.locate(parent), saved)
-    stored.load_weights(training.model, saved["model"])
-    stored.load_weights(training.ema, saved["model"])
-    stored.is_faithful(path, saved, training.ema)
-    stats.fine_tuned_from, stats.parent = parent, {"order": saved["order"]}
-    history = lineage.of_run(parent)
-    if data.fingerprint != saved["fingerprint"]:
-        held_out = [work for split in ("val", "test") if data.meta[f"{split}_tokens"] for work in data.works(split)]
-        remedy = f"run prepare.py for {data.name} again with --tokenizer_from {parent}"
-        splitting.refuse_known(held_out, history.hashes, parent, remedy)
-    return history
+def _keep_texts(training: Training, earlier: list[Stored]) -> list[Stored]:
+    """Keep all that the model will have trained on under data/, for the n-gram and for later overlap checks."""
+    cfg, data, texts = training.cfg, training.data, list(earlier)
+    own = {"dataset": data.name, "fingerprint": data.fingerprint, "train_tokens": cfg.train_tokens, "counted": True}
+    if not any(text.items() >= own.items() for text in texts):
+        texts.append(own | {"arrays": {"tokens": training.tokens()}})
+    if cfg.ngram:
+        from extras.recipe import ngram
+
+        if not ngram.mix_in(training.ema, texts, [data.root], Path(cfg.out_dir)):
+            raise InputError("the run cannot go on without its n-gram; the note above says how to get it back")
+    return [stored.keep_text(text, data.root) for text in texts]
 
 
-def _begin(training: Any, stats: Stats, code: source.Source, held: folder.Held, parent: History | None) -> None:
-    cfg = training.cfg
-    history = lineage.of_data(training.data, parent)
-    stats.code = source.digests(code)
-    if programs.SAMPLERS[cfg.program].__module__ != programs.__name__:  # it may be in no file, as in a notebook
-        stats.code["sampler"] = programs.digest_of_draws(cfg)
-    folder.refuse_taken(cfg)
-    folder.clear(held.path)
-    source.keep(code, held.path)
-    if sampler := source.of_sampler(cfg):
+def _write_first_files(journal: Journal, saved: Stored, code: source.Source) -> None:
+    """The folder is locked by now, but another run may have used it since it was checked."""
+    cfg, held = journal.cfg, journal.folder
+    if cfg.init_from == "resume":
+        if stored.read(held / "ckpt.pt")["stats"] != saved["stats"]:
+            raise InputError(f"{cfg.out_dir} was in use by another training run until just now; run this again")
+    elif folder.refuse_taken(cfg):
+        folder.clear(held.path)
+    journal.save("ckpt.pt")
+    if code:
+        if (held / "source").exists():
+            files.set_aside(held / "source")
+        source.write(code, held / "source")
+    if cfg.init_from != "resume" and (sampler := source.of_sampler(cfg)):
         files.write_atomically(held / folder.SAMPLER, sampler.encode())
-    lineage.save(history, training.data.fingerprint, held / folder.SEEN)
 
 
-def _changed_keys(cfg: Config, saved: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _changed_keys(cfg: Config, saved: Stored) -> dict[str, tuple[Any, Any]]:
     keys = [name for name in vars(cfg) if name not in PLACE_KEYS + HOW_KEYS]
     return {k: (saved["config"][k], getattr(cfg, k)) for k in keys if saved["config"][k] != getattr(cfg, k)}
 
 
-def _resume(training: Any, saved: dict[str, Any], stats: Stats, code: source.Source, held: folder.Held) -> None:
-    """Go on from ckpt.pt, with the totals so far and a note of whatever is different from here on."""
-    cfg, path, machine = training.cfg, held / "ckpt.pt", stats.hardware
-    if ranks.is_leader() and stored.read(path)["stats"] != saved["stats"]:
-        raise InputError(f"{cfg.out_dir} was in use by another training until just now; run this again")
+def _resume(training: Training, saved: Stored, stats: Stats, code: source.Source) -> source.Source:
+    """Go on from ckpt.pt, noting whatever is different from here on. Returns the code to keep, if it has changed."""
+    cfg, path, machine = training.cfg, Path(training.cfg.out_dir, "ckpt.pt"), stats.hardware
+    faithful = stored.load_for_evaluation(training.ema, saved, path)
     training.restore(saved)
-    vars(stats).update({"by_clock": ["max_iters"] if cfg.minutes else []} | saved["stats"])
-    then = stats.code
-    now = {name: digest for name, digest in source.digests(code).items() if not name.startswith("config/")}
-    edits = {name: (was, now[name]) for name, was in then.items() if now.get(name, was) != was}
-    if not stored.is_faithful(path, saved, training.ema):
-        edits["the model"] = "as saved", "today's"
-    if training.steps == cfg.max_iters and edits and (held / "result.json").exists() and (held / "best.pt").exists():
-        say(f"the run is finished, and {some(list(edits))} changed since; raise --max_iters to train on")
-        sys.exit()
-
-    say(f"resuming at step {training.steps}, with the saved settings; flags override them, config files do not")
-    stats.code = then | now
-    if stats.code != then and ranks.is_leader():
-        source.keep(code, held.path)
+    vars(stats).update(saved["stats"])
+    say(f"resuming at step {training.steps}, with the saved config; flags override it, and config files do not")
     if training.steps < cfg.max_iters and not stats.hardware.endswith(machine):
         stats.hardware += f"; from step {training.steps}, {machine}"
-    for what, (was, value) in (_changed_keys(cfg, saved) | edits).items():
+
+    changes, kept = _changed_keys(cfg, saved), source.read(path.with_name("source"))
+    today = source.for_training([path.with_name(folder.SAMPLER)] if saved["own_sampler"] else [])
+    today.pop(f"config/{folder.SAMPLER}", None)  # only the modules that it imports can have changed
+    edited = any(source.digest(content) != source.digest(kept.get(name, b"")) for name, content in today.items())
+    if edited or not faithful:
+        changes["the code"] = "as saved", "today's"
+    for what, (was, value) in changes.items():
         say(f"{what} changes from {was} to {value}, and the result will say so")
-        stats.changes.append({"step": training.steps, "what": what, "from": was, "to": value})
+        stats.changes = [*stats.changes, {"step": training.steps, "what": what, "from": was, "to": value}]
         stats.by_clock = [name for name in stats.by_clock if name != what]
+    configs = {name: content for name, content in kept.items() if name.startswith("config/")}
+    return code | configs | today if edited else {}
 
 
 def _say_scale(cfg: Config) -> None:

@@ -15,10 +15,11 @@ from hypothesis import settings
 import prepare
 import programs
 import train
+from extras.recipe.gpt import RecipeGPT
 from model import GPT, GPTConfig
 from settings import Config, resolve
+from support import journal, source, validation
 from support import log as runlog
-from support import source
 from support.configurator import parse_args
 from support.dataset import Dataset
 from support.journal import Journal
@@ -29,7 +30,7 @@ TINY = (
     "--batch_size=4 --min_depth=1 --max_depth=6 --max_loops=2 --max_iters=12 --warmup_iters=2 --eval_interval=6 "
     "--log_interval=1 --spectral_start=2 --spectral_interval=2 --spectral_rate=0.2"
 ).split()
-ADDITIONS = {"pointer": 6, "window": 3, "mix_previous": True, "spelling": True, "bigrams": 50}  # the record's
+ADDITIONS = {"pointer": 6, "window": 3, "mix_previous": True, "spelling": True, "bigrams": 50}  # the recipe's
 ADDED = " ".join(f"--{key}={value}" for key, value in ADDITIONS.items())
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -58,20 +59,39 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)
     monkeypatch.setattr(programs, "_MANY", 150)
     monkeypatch.setattr(programs, "KEPT_DRAWS", 48)
+    monkeypatch.setattr(journal, "SAMPLE_TOKENS", 0)
+    monkeypatch.setattr(validation, "TRAIN_SAMPLE", 256)
     monkeypatch.setattr(source, "commit", lambda: "unknown")
     monkeypatch.setattr(os, "fsync", lambda file: None)
 
 
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Make something in the test's folder, or copy what that made for an earlier test."""
+    store = tmp_path_factory.mktemp("made_once")
+
+    def make(name, action):
+        if (store / name).exists():
+            shutil.copytree(store / name, ".", dirs_exist_ok=True, copy_function=shutil.copy)
+        else:
+            action()
+            for made in {"data", name}:
+                shutil.copytree(made, store / name / made)
+
+    return make
+
+
 @pytest.fixture
-def toy():
+def toy(made_once):
     Path("toy.txt").write_bytes(toy_text().encode())
-    prepare.main(["--input", "toy.txt", "--vocab_size", "280"])
+    made_once("data", lambda: prepare.main(["--input", "toy.txt", "--vocab_size", "280"]))
     return Dataset("toy")
 
 
 @pytest.fixture
-def run(toy):
-    return fit("run", "--program=shuffle")
+def run(toy, made_once):
+    made_once("run", lambda: fit("run", "--program=shuffle"))
+    return Path("run")
 
 
 def fit(out_dir, *flags):
@@ -89,7 +109,7 @@ def tiny_trainer(*flags):
 
 def take_step(training):
     """One turn of the loop. Returns its loss and order."""
-    journal = Mock(told_to_stop=lambda: False, scoring_is_due=lambda: False)
+    journal = Mock(told_to_stop=lambda: False, evaluation_is_due=lambda: False)
     train.fit(training, training.steps + 1, journal)
     means, _, order = journal.log.call_args.args
     return means["loss"], order
@@ -99,16 +119,17 @@ def random_model(**changes):
     """Every weight is random: a fresh model's blocks are the identity, and would pass anything."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 37, "block_size": 12, "n_layer": 3, "n_head": 2, "n_embd": 16}
-    model = GPT(GPTConfig(**sizes | {"dropout": 0, "attn_dropout": 0} | changes))
-    if model.config.spelling:
-        model.wte.spell([b"%d" % (7 * i) for i in range(model.config.vocab_size)])
+    config = GPTConfig()
+    vars(config).update(vars(Config()) | sizes | {"dropout": 0, "attn_dropout": 0} | changes)
+    spellings = [b"%d" % (7 * i) for i in range(config.vocab_size)]
+    model = RecipeGPT(config, spellings) if changes.keys() & ADDITIONS else GPT(config)
     for p in model.parameters():
         torch.nn.init.normal_(p, mean=float(p.ndim == 1), std=0.3)
     return model.eval()
 
 
 def tokenizer_of_size(size):
-    return Mock(vocab_size=size)
+    return Mock(vocab_size=size, by_id=[b"a"] * size)
 
 
 def load(path):

@@ -3,10 +3,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import ADDITIONS, random_model
+from conftest import ADDITIONS, random_model, tokenizer_of_size
 
+import checkpoint
 from extras.recipe import adapt, reuse
-from model import GPT
+from settings import Config
 from support import scoring
 
 ORDER = [2, 0, 2]
@@ -25,7 +26,7 @@ def text(n, seed=0):
 
 def distributions(model, tokens, stride=5):
     """Row i predicts token i + 1."""
-    spans = scoring.windows(len(tokens), 12, stride)
+    spans = list(scoring.windows(len(tokens), 12, stride))
     return torch.cat([probs for probs, _ in adapt.predictions(model, tokens, ORDER, spans)])
 
 
@@ -91,7 +92,8 @@ def test_the_cache_matches_a_plain_loop_and_forgets_the_oldest(monkeypatch):
 
 @pytest.mark.parametrize("changes", [{}, ADDITIONS])
 def test_random_tokens_score_no_better_than_their_entropy(changes):
-    model = GPT(random_model(**changes).config)  # nearly uniform, so that any leak takes it below
+    cfg = Config(n_layer=3, n_head=2, n_embd=16, block_size=12, **changes)
+    model = checkpoint.build_model(cfg, tokenizer_of_size(37)).eval()  # nearly uniform, so any leak takes it below
     bits = adapt.adaptive_bits(model, text(1500), ORDER, 12, [0])[1:]
     assert math.log2(37) < bits.mean() < math.log2(37) + 0.5
 
@@ -105,6 +107,15 @@ def test_each_work_starts_afresh_and_the_model_is_untouched():
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("changes", [{}, ADDITIONS])
-def test_the_models_as_they_stand_take_the_shortcut(changes):
-    assert reuse.holds(random_model(block_size=32, **changes), ORDER)
+def test_the_recipe_as_it_stands_takes_the_shortcut_even_with_the_rounding_of_tf32():
+    model = random_model(block_size=32, **ADDITIONS)
+    assert reuse.holds(model, ORDER)
+    model.register_forward_hook(lambda _, args, output: (output[0] + 3e-3 * torch.rand_like(output[0]), None))
+    assert reuse.holds(model, ORDER)
+
+
+def test_no_backward_pass_follows_the_last_segment(monkeypatch):
+    passes, backward = [], torch.Tensor.backward
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: passes.append(backward(loss)))
+    adapt.adaptive_bits(random_model(), text(37), ORDER, 12, [0])
+    assert len(passes) == 2  # between three segments

@@ -146,7 +146,8 @@ def test_several_files_are_each_scored_on_their_own(run, scored):
 
 
 @pytest.mark.parametrize("count", [0, 500])
-def test_the_train_split_is_what_the_run_trained_on(toy, scored, count):
+def test_the_train_split_is_what_the_run_trained_on(toy, scored, monkeypatch, count):
+    monkeypatch.setattr("support.validation.TRAIN_SAMPLE", 8192)
     result = json.loads((fit("run", f"--train_tokens={count}") / "result.json").read_text())
     found = scored("run", "--split", "train")
     assert (found["bpb"], found["tokens"]) == (result["train_bpb"], count or toy.meta["train_tokens"])
@@ -259,3 +260,23 @@ def test_it_reads_whatever_prepare_reads(run, scored):
     assert scored("--input", "in/b.txt", "in", "run")["bpb"] == pytest.approx(plain)
     assert scored("run", "--input", "in/a.jsonl", "--field", "STORY")["bpb"] == pytest.approx(plain)
     assert scored("run", "--input", "in/a.jsonl", "--raw")["bytes"] > found["bytes"] / 2 + 80
+
+
+def test_a_loaded_run_is_ready_for_a_notebook(run):
+    state = load(run / "best.pt")
+    torch.save(state | {"order": [2, 2, 0]}, run / "best.pt")
+    loaded, text = checkpoint.load_run(run), "the otter sees"
+    tokens = loaded.encode(text)
+    expected = loaded.model(tokens[None], order=[2, 2, 0])[0]
+    for logits in loaded.logits(text)[None], loaded.logits(tokens[None]), loaded.model(tokens)[0]:
+        assert torch.equal(logits, expected)
+    assert not torch.equal(loaded.logits(text, order=[0, 1, 2]), expected[0])
+    bits = torch.nn.functional.cross_entropy(expected[0, :-1], tokens[1:], reduction="sum") / math.log(2)
+    assert bits.item() == pytest.approx(sum(bits for _, bits in loaded.token_bits(text)))
+    assert "\n" not in repr(loaded) and len(repr(loaded)) < 120 and "shuffle" in repr(loaded)
+
+
+def test_the_rounding_of_tf32_is_not_taken_for_an_edit(run):
+    state = load(run / "best.pt")
+    torch.save(state | {"check": [loss + 4e-3 for loss in state["check"]]}, run / "best.pt")
+    assert checkpoint.load_run(run).faithful

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -31,7 +32,9 @@ def test_the_probe_agrees_with_plain_scores(run, capsys):
 
 def test_one_block_can_be_explained(toy, capsys):
     fit("run", "--n_layer=1")
-    assert "in random orders    +0.0000" in output(capsys, "--explain")
+    shown = output(capsys, "--explain")
+    assert "in random orders    +0.0000" in shown
+    assert re.search(r"by depth +\S+ at 1, \S+ at 2 \(never trained\)", shown)
 
 
 def test_a_token_can_be_copied_only_from_its_own_window():

@@ -21,7 +21,7 @@ def prepared(files, *flags, name="toy"):
         Path("in", file).write_bytes(text.encode())
     prepare.main(["--input", "in", "--dataset", name, "--vocab_size", "270", *flags])
     data = Dataset(name)
-    lines = {split: set("".join(data.texts(split)).splitlines()) for split in ("train", "val", "test")}
+    lines = {split: set(data.tokenizer.decode(data.tokens(split)).splitlines()) for split in ("train", "val", "test")}
     return lines["train"], lines["val"] | lines["test"]
 
 
@@ -41,7 +41,7 @@ GROWN = {
 def test_nothing_that_the_parent_trained_on_is_held_out(grown, capsys):
     before, _ = prepared(diary(range(30)))
     fit("parent", "--max_iters=1")
-    shutil.rmtree("data")
+    shutil.rmtree("data/toy")
     train, held_out = prepared(GROWN[grown], "--tokenizer_from", "parent")
     assert held_out and not held_out & before and "trained on also holds 0% of val" in capsys.readouterr().out
     assert train | held_out == set("".join(GROWN[grown].values()).splitlines())
@@ -55,19 +55,17 @@ def test_nor_short_rows_or_lines_of_a_list():
         assert len(held_out) > 100 and not held_out & before
 
 
-@pytest.mark.parametrize("older", [False, True])
-def test_nor_what_its_parents_trained_on(older, capsys):
+def test_nor_what_its_parents_trained_on(capsys):
     first, _ = prepared(diary(range(20)))
     fit("grandparent", "--max_iters=1")
     second, _ = prepared(diary(range(20, 40)), "--tokenizer_from", "grandparent", name="second")
     fit("parent", "--max_iters=1", "--dataset=second", "--init_from=grandparent")
-    for path in Path().glob("*/seen.npz") if older else []:
-        path.unlink()
+    shutil.rmtree("grandparent")
     assert not prepared(diary(range(42)), "--tokenizer_from", "parent", name="third")[1] & (first | second)
     shutil.copy("parent/best.pt", "alone.pt")
     shutil.rmtree("data")
     prepared(diary(range(42)), "--tokenizer_from", "alone.pt")
-    assert "the training text of alone.pt could not be read" in capsys.readouterr().out
+    assert "the training text of alone.pt (toy), alone.pt (second)" in capsys.readouterr().out
 
 
 def test_text_that_leaks_all_the_same_is_refused():
@@ -79,7 +77,7 @@ def test_text_that_leaks_all_the_same_is_refused():
     with pytest.raises(InputError, match=r"parent has trained on.*day5.txt"):
         prepared(*named, "parent")
     state = load("parent/best.pt")  # a run with the same tokenizer, which knows nothing of this text
-    torch.save(state | {"fingerprint": "other"}, "sibling.pt")
+    torch.save(state | {"fingerprint": "other", "texts": []}, "sibling.pt")
     prepared(*named, "sibling.pt", name="new")
     with pytest.raises(InputError, match="again with --tokenizer_from parent"):
         fit("child", "--dataset=new", "--init_from=parent")

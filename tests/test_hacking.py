@@ -3,7 +3,9 @@
 import json
 import math
 import re
+import shlex
 import signal
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +42,10 @@ import train
 from extras.recipe import adapt
 from model import GPT, Block
 from settings import Config
-from support import configurator, generation, scoring, source
+from support import configurator, generation, ranks, scoring, source
 from support import log as runlog
 from support.cli import InputError
+from support.validation import Validation
 
 PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
 SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
@@ -65,6 +68,7 @@ def own_sampler(body):
     return "mine.py"
 
 
+@pytest.mark.slow
 def test_the_three_examples_train_together(toy, code):
     for hunk in "".join(re.findall(r"```diff\n(.*?)```", PAGE, re.S)).split("--- ")[1:]:
         name, *lines = hunk.splitlines(keepends=True)
@@ -74,8 +78,9 @@ def test_the_three_examples_train_together(toy, code):
     assert done.returncode == 0, done.stderr
     assert all(abs(load("run/best.pt")["model"][f"blocks.{i}.gate"] - 1) > 1e-3 for i in range(3))
     assert runlog.read(Path("run"))[-1]["early"] > 0
-    with pytest.raises(InputError, match=r"keys that this code lacks \(gate\)"):
+    with pytest.raises(InputError, match=r"options that this code lacks \(gate\).*source.sample.py run$") as error:
         checkpoint.load_run("run")
+    subprocess.run(shlex.split(str(error.value).rpartition(": ")[2]) + ["--max_new_tokens=3"], check=True)
 
 
 def test_the_python_example(toy, monkeypatch, capsys):
@@ -119,7 +124,7 @@ def test_every_parameter_is_trained_and_every_buffer_reaches_the_scored_model(to
             x = (x + self.wpe.weight[: x.size(1)]) * self.extra[0] + self.extra[1] * self.extra[2]
             return super().trunk(self.batch_norm(x.mT).mT, order)
 
-    monkeypatch.setattr(checkpoint, "GPT", Hacked)
+    monkeypatch.setattr("model.GPT", Hacked)
     trainer = tiny_trainer("--weight_decay=0")
     before = {name: value.clone() for name, value in trainer.ema.state_dict().items()}
     for _ in range(3):
@@ -146,7 +151,7 @@ def test_a_sampler_is_scored_in_its_own_order_when_the_checkpoint_is_chosen_too(
 
     monkeypatch.setitem(programs.SAMPLERS, "shuffle", backwards)  # as if it had been edited in place
     flag = own_sampler("(cfg, rng): return [2, 1, 0]") if where == "config" else "--program=shuffle"
-    found = result(fit("run", flag, "--max_iters=30", "--eval_interval=30", "--dropout=0"))
+    found = result(fit("run", flag, "--max_iters=60", "--eval_interval=60", "--dropout=0", "--muon_lr=0.05"))
     run, val = checkpoint.load_run("run"), toy.tokens("val")
     own = scoring.bpb(scoring.token_bits(run.model, val, [2, 1, 0], 16), val, toy.tokenizer)
     assert found["order"] == run.order == [2, 1, 0] and found["best_bpb"] == own < found["val_bpb_by_loops"][0]
@@ -211,38 +216,98 @@ def test_a_run_keeps_its_source_with_its_config_files_and_their_modules(toy, mon
     kept = fit("run", "config/loop.py", "mine.py") / "source"
     del sys.modules["hacks"], sys.modules["hacks.layers"]
     files = {path.relative_to(kept).as_posix(): path.read_bytes() for path in kept.rglob("*.py")}
-    assert source.digests(files) == result("run")["code"] and files["model.py"] == (ROOT / "model.py").read_bytes()
-    assert {"train.py", "support/muon.py", "config/loop.py", "config/mine.py", "config/hacks/layers.py"} < set(files)
+    assert files["model.py"] == (ROOT / "model.py").read_bytes()
+    assert {"sample.py", "support/muon.py", "config/cpu.py", "config/mine.py", "hacks/layers.py"} < set(files)
+
+    def code_hash(layers):
+        Path("hacks/layers.py").write_text(layers)
+        return source.code_hash([Path("mine.py")], Config())
+
+    assert result("run")["code"] == code_hash("n = 2  # heads") != code_hash("n = 4")
+    loop, shuffle = (source.code_hash([ROOT / f"config/{name}.py"], Config()) for name in ("loop", "shuffle"))
+    assert loop == shuffle  # they only set options
 
 
-def test_only_the_posts_samplers_as_they_stand_are_scored_as_the_stack_alone(monkeypatch):
-    for name in programs.SAMPLERS:
-        assert len(programs.to_score(Config(program=name, n_layer=3, max_depth=9))) == 1
-    monkeypatch.setitem(programs.SAMPLERS, "shuffle", lambda cfg, rng: [7, *programs.shuffle(cfg, rng), 0])
-    assert [(order[0], order[-1]) for order in programs.to_score(Config(program="shuffle"))] == [(0, 7)] + [(7, 0)] * 4
+@pytest.mark.parametrize("gain, chosen", [(0.019, False), (0.021, True)])
+def test_a_sampled_order_replaces_the_looped_baseline_only_by_the_margin(toy, monkeypatch, gain, chosen):
+    def token_bits(model, tokens, order, *args, **options):
+        return toy.tokenizer.token_bytes[tokens] * (2 - gain * (order not in judge.looped))
+
+    judge = Validation(config(*TINY, "--program=shuffle"), toy)
+    monkeypatch.setattr(scoring, "token_bits", token_bits)
+    order, scores = judge.during_training(None)
+    assert (order in judge.sampled, scores["val_bpb"]) == (chosen, pytest.approx(2 - gain * chosen))
+    assert (judge.choose_order(None, judge.sampled[0], 2 - gain)[0] in judge.sampled) == chosen
 
 
-def test_code_that_is_not_on_disk_as_it_runs_is_told_apart_or_refused(toy, monkeypatch):
-    digests = []
+def test_samplers_that_are_in_no_file_are_told_apart():
+    hashes = set()
     for order in [0], [1]:
-        programs.SAMPLERS["mine"] = lambda cfg, rng, order=order: order
-        digests.append(result(fit(f"run{order[0]}", "--program=mine"))["code"])
-    assert set(dict(digests[0].items() - digests[1].items())) == {"sampler"}
-    monkeypatch.setitem(source._AT_IMPORT, ROOT / "model.py", b"older = True")
-    with pytest.raises(InputError, match="model.py has changed.*restart Python"):
-        fit("run")
+        programs.SAMPLERS["mine"] = function = lambda cfg, rng, order=order: order
+        function.__module__ = "__main__"  # as in a notebook
+        hashes.add(source.code_hash([], Config(program="mine")))
+    assert len(hashes) == 2
+
+
+IN_A_NOTEBOOK = """
+import importlib, pathlib, sys
+sys.path.insert(0, "code")
+import model
+
+def edit(file, old, new):
+    path = pathlib.Path("code", file)
+    path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+
+def refusal():
+    try:
+        train.run(*sys.argv[1:])
+    except ValueError as error:
+        return str(error)
+
+def gains():
+    runs = [train.run(*sys.argv[1:], pointer=pointer) for pointer in (0, 4)]
+    return [getattr(run.model, "gain", None) for run in runs]
+
+edit("model.py", "self.config = config", "self.config, self.gain = config, 1")
+import train
+assert "importlib.reload(model)" in refusal()
+importlib.reload(model)
+assert gains() == [1, 1]
+edit("model.py", "config, 1", "config, 2")
+importlib.reload(model)
+assert gains() == [2, 2]
+importlib.reload(model)
+edit("model.py", "config, 2", "config, 3")
+assert "model.py has changed" in refusal()
+importlib.reload(model)
+edit("support/kernels.py", "30.0", "20.0")
+importlib.reload(sys.modules["support.kernels"])
+assert "restart Python" in refusal()
+"""
+
+
+@pytest.mark.slow
+def test_after_an_edit_reloading_is_enough_and_stale_code_is_never_trained(toy, code):
+    Path("notebook.py").write_text(IN_A_NOTEBOOK)
+    done = script(Path("notebook.py").resolve(), *TINY, "--max_iters=1")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_plain_number_in_means_is_logged(toy, monkeypatch):
+    monkeypatch.setattr(ranks, "add_up", lambda model, means: means.update(mine=0.25, count=3))
+    assert runlog.read(fit("run", "--max_iters=1"))[-1].items() >= {"mine": 0.25, "count": 3}.items()
 
 
 def test_loading_says_so_when_todays_code_gives_another_loss(toy, monkeypatch, capsys):
     Path("patch.py").write_text("import model\nmodel.ROPE_BASE = 2")
     with monkeypatch.context() as patch:
         patch.setattr("model.ROPE_BASE", 10_000)  # so that it is put back
-        fit("run", "patch.py", "--max_iters=30")
+        fit("run", "patch.py", "--max_iters=30", "--muon_lr=0.05")
         assert checkpoint.load_run("run").faithful and not capsys.readouterr().err
     assert not checkpoint.load_run("run").faithful and "another loss" in capsys.readouterr().err
     with pytest.raises(InputError, match="would not be of the model"):
         reproduce.main(["--record", "run", "record.json"])
-    assert result(resume("run", "--max_iters=31"))["changes"][-1]["what"] == "the model"
+    assert result(resume("run", "--max_iters=31"))["changes"][-1]["what"] == "the code"
 
 
 def test_a_key_that_has_gone_locks_only_a_run_that_used_it(run):
@@ -251,7 +316,7 @@ def test_a_key_that_has_gone_locks_only_a_run_that_used_it(run):
     torch.save(state, "off.pt")
     torch.save(state | {"in_use": [*state["in_use"], "gate"]}, "on.pt")
     assert checkpoint.load_run("off.pt").cfg == checkpoint.load_run(run).cfg
-    with pytest.raises(InputError, match=r"keys that this code lacks \(gate\)"):
+    with pytest.raises(InputError, match=r"options that this code lacks \(gate\)"):
         checkpoint.load_run("on.pt")
 
 
@@ -263,7 +328,8 @@ def test_only_resuming_runs_a_runs_code_and_it_says_so_first(toy, capsys, older)
     for path in Path("run").rglob("*.py"):
         path.write_text(path.read_text("utf-8") + "\nprint('it ran')\n", "utf-8")
     if older:
-        torch.save({key: value for key, value in load("run/best.pt").items() if key != "draws"}, "run/best.pt")
+        state = {key: value for key, value in load("run/best.pt").items() if key != "draws"}
+        torch.save(state | {"format_version": 1}, "run/best.pt")
         with pytest.raises(InputError, match="--order A --order B"):
             evaluate.main(["run", "--programs=5"])
     else:
@@ -300,15 +366,15 @@ def test_an_edited_model_is_the_one_that_adapts_and_samples(monkeypatch, hack):
     far = 0.1 * (hack == "cumulative")
     trunk, block, table = GPT.trunk, Block.forward, torch.randn(37, 37)
 
-    def forward(self, idx, targets=None, order=None, kept=None):
+    def forward(self, idx, targets=None, order=None):
         x = x0 = self.wte(idx) + (table[: idx.size(1), :16] if hack == "wpe" else 0)
         if hack in ("inline", "x0"):
             for i in order:
                 x = self.blocks[i](x, self.rope[:, : x.size(1)], *([x0] if hack == "x0" else []))
         else:
             for _ in range(2 if hack == "twice" else 1):
-                x = kept.extend(self.trunk, x, order) if kept else self.trunk(x, order)
-        return self.predict(x, idx, kept.new if kept else 0) + (table[idx] if hack == "bigram" else 0), None
+                x = self.trunk(x, order)
+        return self.predict(x, idx) + (table[idx] if hack == "bigram" else 0), None
 
     monkeypatch.setattr(GPT, "forward", forward)
     monkeypatch.setattr(Block, "forward", lambda self, x, rope, x0=0: block(self, x + x0 + far * x.cumsum(1), rope))

@@ -12,10 +12,11 @@ from conftest import ADDED, TINY, after_step, assert_same_run, config, fit, resu
 
 import compare
 import reproduce
+import settings
 import train
-from extras.analysis import records
+from extras.analysis import records, speed
 from extras.recipe import minutes
-from support import costs, dataset, hardware, scoring, start
+from support import hardware, scoring, start
 from support import log as runlog
 from support.cli import HERE, InputError
 from support.dataset import Dataset
@@ -32,9 +33,9 @@ def clock(toy, monkeypatch):
         now[0] += 1 + 0.5 * len(order)
         return step(model, idx, targets, order, *more)
 
-    def scored(model, tokens, order, stride, context=0):
+    def scored(model, tokens, order, stride, *more, **options):
         now[0] += 1e-4 * len(tokens) * (1 + len(order)) * 16 / stride
-        return token_bits(model, tokens, order, stride, context)
+        return token_bits(model, tokens, order, stride, *more, **options)
 
     monkeypatch.setattr(train, "losses", stepping)
     monkeypatch.setattr(scoring, "token_bits", scored)
@@ -54,7 +55,7 @@ def test_a_run_fills_its_minutes_and_the_flags_that_it_prints_repeat_it(clock, c
     flags = re.search("exactly, add (.*)", capsys.readouterr().out)[1].split()
     again = timed("again", f"--program={program}", "--minutes=3", *flags)
     assert_same_run(Path("timed"), Path("again"))
-    keys = [records.keys(records.of_run(Path(name)))["max_iters"] for name in ("timed", "again")]
+    keys = [records.options(records.of_run(Path(name)))["max_iters"] for name in ("timed", "again")]
     assert keys == ["by the clock", first["max_iters"]] and again["max_iters"] == first["max_iters"]
 
 
@@ -73,11 +74,13 @@ def test_a_config_file_sizes_its_model_by_the_measured_speed(clock, capsys, monk
     assert_same_run(Path("slow"), Path("again"))
 
     fast, slow = (records.of_run(Path(name)) for name in ("fast", "slow"))
-    gflops = costs.step_flops(config(*TINY), 3, 280) / 1e9 / 2.5
+    gflops = speed.step_flops(config(*TINY), 3, 280) / 1e9 / 2.5
     assert [run["config"]["speed"] for run in (fast, slow)] == pytest.approx([gflops, gflops / 4], rel=0.15)
     assert [run["config"]["n_embd"] for run in (fast, slow)] == [16, 8]
     (job,) = reproduce.plan(["sized.py"], "2", [], flags[1:], Path("out"))
-    assert records.alike(fast, slow) and not job.changed_settings(slow)  # they are seeds of one experiment
+    assert (
+        records.alike(fast, slow) and job.hashes["experiment"] == slow["experiment"]
+    )  # they are seeds of one experiment
 
 
 def test_a_given_speed_is_kept_and_one_that_no_file_reads_is_not_timed(clock, capsys):
@@ -106,18 +109,18 @@ def test_a_users_short_text_is_scored_early(toy):
     assert [row["step"] for row in runlog.read(Path("run")) if "val_bpb" in row] == [4, 5, 7, 9, 12, 15, 16]
 
 
-@pytest.mark.parametrize("flags, expected", [("--minutes=3", False), ("--minutes=4", True), ("--max_epochs=1", False)])
+@pytest.mark.parametrize("flags, expected", [("--minutes=3", False), ("--minutes=4", True)])
 def test_it_compiles_only_where_that_can_pay(clock, monkeypatch, flags, expected):
     monkeypatch.setattr(hardware, "compile_parts", lambda model, device: False)
     cfg = config(*UNTIMED, "--compile=True", "--minutes=4", "--train_tokens=256", flags)
-    planned = minutes.plan(cfg, [], {}, Stats(), False, lambda cfg: train.Training(cfg, Dataset("toy")), train.fit)
+    planned = minutes.plan(cfg, [], {}, Stats(), lambda cfg: train.Training(cfg, Dataset("toy")), train.fit)
     assert planned.compile == expected
 
 
 @pytest.mark.parametrize("scale", ["cpu", "full"])
 @pytest.mark.parametrize("tokens", [300, 11_000, 200_000, 15_000_000])
 def test_the_quick_recipe_is_sound_at_any_size(toy, monkeypatch, tokens, scale):
-    monkeypatch.setattr(dataset, "Dataset", lambda name: Mock(meta=toy.meta | {"train_tokens": tokens}))
+    monkeypatch.setattr(settings, "Dataset", lambda name: Mock(meta=toy.meta | {"train_tokens": tokens}))
     short, long = (config("config/quick.py", "--dataset=toy", f"--scale={scale}", f"--minutes={n}") for n in (1, 60))
     for cfg in short, long:
         cfg.check()
@@ -138,10 +141,11 @@ def test_only_what_the_clock_chose_is_ignored(clock, capsys, flag):
     timed("given", "--minutes=1", "--seed=2", flag)
     a, given = (records.of_run(Path(name)) for name in ("a", "given"))
     slower = a | {"config": a["config"] | {"seed": 2, "max_iters": 9, "warmup_iters": 1, "eval_interval": 2}}
+    slower["experiment"] = records.experiment_hash(slower)
     assert records.alike(a, slower) and not records.alike(a, given)
     for flags, same in ([], slower), ([flag], given):
         (job,) = reproduce.plan(["baseline"], "2", [], [*UNTIMED, "--minutes=1", *flags], Path("out"))
-        assert [not job.changed_settings(run) for run in (slower, given)] == [same is slower, same is given]
+        assert job.hashes["experiment"] == same["experiment"]
     capsys.readouterr()
     compare.main(["a", "given"])
     shown = capsys.readouterr().out

@@ -6,6 +6,8 @@ import torch
 from conftest import ADDITIONS, config, random_model, tokenizer_of_size
 
 import checkpoint
+from extras.recipe.additions import RichEmbedding
+from settings import Config
 from support.kernels import attend, dropout
 
 
@@ -99,8 +101,8 @@ def test_the_trunk_run_in_two_parts_is_the_trunk_run_whole_in_training_too():
 
 
 def test_tokens_share_rows_by_their_spelling():
-    embedding = random_model(vocab_size=5, spelling=True).wte
-    embedding.spell([b"ROMEO", b" Romeo", b" sing", b" bring", b"\xc3"])
+    spellings = [b"ROMEO", b" Romeo", b" sing", b" bring", b"\xc3"]
+    embedding = RichEmbedding(Config(spelling=True), torch.zeros(5, 16), spellings)
     shared = (embedding.parts[:, None] == embedding.parts).sum(-1)
     assert shared[0].tolist() == [8, 6, 1, 0, 0]  # all but kind and length; the length alone
     assert shared[2, 3] == 4  # three endings, and the kind
@@ -118,7 +120,7 @@ def test_a_repeated_block_gets_the_sum_of_its_untied_copies_gradients():
     tied, order, tokens = random_model().double(), [1, 0, 1, 1], torch.randint(37, (2, 12))
     untied = copy.deepcopy(tied)
     untied.blocks = torch.nn.ModuleList(copy.deepcopy(tied.blocks[i]) for i in order)
-    untied.config.n_layer = 4
+    untied.config.n_layer, untied.order = 4, range(4)
     tied(tokens, tokens, order)[1].backward()
     untied(tokens, tokens)[1].backward()
     for name, p in tied.blocks[1].named_parameters():

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from conftest import ADDITIONS, ROOT, TINY, copy_of_the_code, random_model
 
 import train
-from support import cli, files, hardware
+from extras.analysis import speed
+from support import cli, files, hardware, scoring
 from support.cli import InputError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs bash, signals or links")
@@ -39,6 +40,7 @@ case "$*" in
         [ -z "$VENV_FAILS" ] ;;
     "-m pip"*) echo "$name pip ${*:3}" $(sed 's/#.*//' "${!#}") >>"$CALLS"; [ -z "$PIP_FAILS" ] ;;
     "-m pytest"*) echo "$name pytest" >>"$CALLS" ;;
+    *slow*) trap 'sleep 0.2; echo saved >>"$CALLS"; exit 143' TERM; kill $PPID; while :; do sleep 0.01; done ;;
     *) echo "$name train ${*:2}" >>"$CALLS"; [[ "$*" == *pydoc ]] || exit "${STATUS:-0}" ;;
 esac
 """
@@ -51,7 +53,7 @@ def machine(tmp_path):
         Path(folder).mkdir()
     for file in "run.sh", "requirements.txt", "requirements-dev.txt":
         shutil.copy(ROOT / file, "my checkout")
-    for tool in "bash cp dirname grep mkdir mv rm sed".split():
+    for tool in "bash cp dirname grep mkdir mv rm sed sleep".split():
         Path("bin", tool).symlink_to(shutil.which(tool))
 
     def add(name, version, lacks=""):
@@ -144,6 +146,13 @@ def test_only_a_new_run_whose_download_failed_turns_to_pydoc(machine):
         assert done.returncode == status and done.steps == ["python3 train"]
 
 
+@posix
+def test_sigterm_to_run_sh_reaches_the_trainer_and_waits_for_it_to_save(machine):
+    machine.add("python3", "3.11.7")
+    done = machine.run("slow")  # this trainer sends the signal to run.sh itself
+    assert done.returncode == 143 and done.calls[-1] == "saved"
+
+
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_windows_checkout_has_the_same_bytes():
     stored = [path.relative_to(ROOT) for path in ROOT.glob("tests/release/*/*/*/*.*")]
@@ -207,7 +216,7 @@ def test_only_the_gpu_in_use_is_touched(gpus, monkeypatch):
     touched = gpus(RuntimeError(NO_KERNELS), None, None)
     assert hardware.pick_device("cpu").type == "cpu" and not touched
     assert str(hardware.pick_device()) == "cuda:1" and touched == ["cuda:0", "cuda:1"]
-    assert hardware.usable_gpus() == ["cuda:1", "cuda:2"]
+    assert speed.usable_gpus() == ["cuda:1", "cuda:2"]
     touched.clear()
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_RANK", "2")
@@ -246,6 +255,32 @@ def test_precision_follows_the_hardware(monkeypatch):
         assert hardware.pick_dtype("auto", cuda) == dtype
     with pytest.raises(InputError, match="--dtype=float16"):
         hardware.pick_dtype("bfloat16", cuda)
+
+
+def test_a_torch_without_the_private_bfloat16_test_takes_float32(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    assert hardware.pick_dtype("auto", torch.device("cpu")) == "float32"
+
+
+def test_the_evaluation_batch_shrinks_with_the_free_memory_and_with_a_large_vocabulary(monkeypatch):
+    def windows_at_once(vocab_size, budget):
+        monkeypatch.setattr(hardware, "activation_budget", lambda device: budget)
+        model, sizes = random_model(vocab_size=vocab_size), []
+        model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+        scoring.token_bits(model, torch.randint(37, (1201,)).numpy(), None, 12, check=False)
+        assert 4 * max(sizes) * 12 * vocab_size < budget / 4  # the logits alone
+        return max(sizes)
+
+    assert windows_at_once(37, 1e7) == 100 > windows_at_once(37, 1e6) > windows_at_once(400, 1e6)
+
+
+def test_a_failure_of_the_compiler_offers_to_do_without_it(toy, monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no space left for the compiler's cache")
+
+    monkeypatch.setattr(hardware, "compile_parts", lambda model, device: model.blocks[0].compile(backend=broken))
+    with pytest.raises(InputError, match="compiling failed.*--compile=False"):
+        train.main([*TINY, "--compile=True"])
 
 
 def test_the_budget_counts_free_memory_and_our_own_cache(monkeypatch):
@@ -374,10 +409,9 @@ def test_commands_are_quoted_for_the_shell(monkeypatch):
     assert shutil.which(python) and Path(script).samefile(ROOT / "train.py") and tuple(rest) == args
 
     monkeypatch.setattr(cli, "sys", SimpleNamespace(platform="win32", executable=sys.executable))
-    monkeypatch.setattr(cli, "HERE", Path("D:/code"))
     with monkeypatch.context() as patch:
-        patch.setattr(os.path, "relpath", lambda path: throw(ValueError("path is on mount 'D:', start on mount 'C:'")))
-        line = cli.command("train", *args)
+        patch.setattr(os.path, "relpath", lambda *_: throw(ValueError("path is on mount 'D:', start on mount 'C:'")))
+        line = cli.command("train", *args, code=Path("D:/code"))
     assert line.endswith(r' D:/code/train.py --out_dir=runs\a "--out_dir=C:\my runs\b" "R&D"')
 
 
@@ -446,3 +480,11 @@ def test_a_config_reaches_the_one_registry_in_the_command_and_in_a_child(install
     for start in ["-c", "from layershuffle.support.cli import main; main()", "train"], [child]:
         for name in "flat", "dotted":
             assert f"program {name}" in installed(*start, "mine.py", *TINY, f"--program={name}")
+
+
+@pytest.mark.slow
+def test_an_installed_packages_copy_of_the_code_runs_without_the_package(installed, toy):
+    installed("-c", "from layershuffle.support.cli import main; main()", "train", *TINY, "--pointer=4", "--out_dir=run")
+    shutil.rmtree("site")
+    assert installed("run/source/sample.py", "run", "--start=the otter").startswith("the otter")
+    assert Path("run/source/model.py").read_bytes() == (ROOT / "model.py").read_bytes()

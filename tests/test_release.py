@@ -13,6 +13,8 @@ import compare
 import reproduce
 import train
 from extras.analysis import records, report
+from support import stored, validation
+from support.cli import InputError
 
 RELEASE = ROOT / "tests/release"
 RUNS = "09ac547/shuffle 09ac547/pointer 76365ef/sampler 76365ef/record 7654516/ngram 7654516/tuned".split()
@@ -23,7 +25,8 @@ CONFIGS = (
 
 
 @pytest.fixture(params=RUNS)
-def name(request):
+def name(request, monkeypatch):
+    monkeypatch.setattr(validation, "TRAIN_SAMPLE", 8192)
     release, name = request.param.split("/")
     shutil.copytree(RELEASE / release, ".", dirs_exist_ok=True)
     return name
@@ -54,12 +57,14 @@ def test_training_ends_where_the_release_ended(name, start):
     start = old["config"]["init_from"] if flags else start  # a fine-tuning run starts from its parent
     train.main([*flags, f"--init_from={start}", "--overwrite", f"--out_dir=runs/{name}-stopped"])
     new = json.loads(Path(f"runs/{name}-stopped/result.json").read_text())
-    assert new.keys() >= old.keys() and new["order"] == old["order"]
-    for key in "val_bpb", "train_bpb", "best_bpb", "val_bpb_by_loops", "block_passes":
+    assert new.keys() >= old.keys()
+    # Its own orders no longer replace the looped baseline by a hair, and a fine-tuned n-gram now counts both texts.
+    chosen_anew = name == "sampler" or (name == "tuned" and flags)
+    for key in ["block_passes"] if chosen_anew else ["block_passes", "order", "val_bpb", "train_bpb", "best_bpb"]:
         assert new[key] == pytest.approx(old[key], abs=1e-4)
     drawn = records.read(Path(f"records/cpu/{name}-seed1.json"))["ensemble"]["orders"]
     assert checkpoint.load_run(f"runs/{name}-stopped").ensemble(16) == drawn
-    states = (load(f"runs/{folder}/ckpt.pt")["training"] for folder in (name, f"{name}-stopped"))
+    states = (stored.read(Path(f"runs/{folder}/ckpt.pt"))["training"] for folder in (name, f"{name}-stopped"))
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
@@ -68,3 +73,10 @@ def test_records_and_runs_are_still_tabled_and_compared(name, capsys):
     compare.main([record, f"runs/{name}", f"runs/{name}-stopped"])
     assert "+0.0000" in capsys.readouterr().out
     assert f"{records.read(Path(record))['test_bpb']:.4f}" in report.blocks(Path())["table cpu"]
+
+
+def test_a_released_run_that_todays_code_cannot_open_names_its_commit(name):
+    state = load(f"runs/{name}/best.pt")
+    torch.save(state | {"model": state["model"] | {"gate": torch.ones(())}}, f"runs/{name}/best.pt")
+    with pytest.raises(InputError, match="does not fit.*git checkout (09ac547|76365ef|7654516)"):
+        checkpoint.load_run(f"runs/{name}")

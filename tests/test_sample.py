@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ADDITIONS, fit, random_model, script, toy_text
+from conftest import ADDITIONS, fit, load, random_model, script, toy_text
 from torch.utils.flop_counter import FlopCounterMode
 
 import checkpoint
@@ -140,7 +140,9 @@ def test_with_no_prompt_it_starts_from_a_token_that_training_saw(end):
         contexts = []
         run.generate(max_new_tokens=1)
     assert contexts[-1] == [run.opening]
-    assert end == ". " or generation.likely_opening(run.tokenizer) == run.opening
+    older = {name: value for name, value in load(run.path).items() if name != "opening"}
+    torch.save(older | {"format_version": 1}, "older.pt")
+    assert end == ". " or checkpoint.load_run("older.pt").opening == run.opening
 
 
 def test_a_prompt_takes_escapes_and_redirected_text_is_utf8(run):

@@ -1,3 +1,5 @@
+import os
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import train
 from settings import Config
 from support.cli import InputError
 from support.configurator import parse_args
+from support.validation import evaluated_steps
 
 
 @given(st.text(), st.integers(1, 10**12), st.floats(0, 1, exclude_max=True), st.booleans())
@@ -90,7 +93,6 @@ def test_only_built_in_datasets_are_sliced_by_default():
         ("--min_lr 1e-4", "nanoGPT's.*5% of its peak"),
         ("--gradient_accumulation_steps=4", "micro_batch_size"),
         ("--eval_only", "evaluate.py"),
-        ("--wandb_log=True", "no wandb"),
         ("--init_from=gpt2-xl", "GPT-2's weights"),
         ("--eval_order=0,3", "out of range"),
         ("--max_iters=1.5", "whole number"),
@@ -113,13 +115,55 @@ def test_a_mistake_in_a_config_file_is_one_line_and_a_failure():
     Path("mine.py").write_text("weight_decy = 1")
     done = script("train.py", "mine.py")
     assert done.returncode == 1
-    assert done.stderr == "error: unknown key 'weight_decy' in mine.py; did you mean 'weight_decay'?\n"
+    assert done.stderr == "error: unknown config option in mine.py, 'weight_decy': did you mean 'weight_decay'?\n"
 
 
 def test_help_lists_every_key_and_its_meaning(capsys):
     train.main(["--help"])
     shown = capsys.readouterr().out
     assert all(f"--{f.name}=" in shown and f.metadata["meaning"] in shown for f in fields(Config))
+    assert "--n_embd=64 " in shown and "--device=cpu " in shown or torch.cuda.is_available()
+
+
+def test_a_nanogpt_config_gets_one_error_that_lists_every_option_to_change():
+    theirs = "eval_iters always_save_checkpoint lr_decay_iters min_lr gradient_accumulation_steps bias".split()
+    Path("nano.py").write_text("".join(f"{name} = 1\n" for name in theirs) + "beta2 = 0.99\nwandb_log = False\n")
+    for args in ["nano.py"], [f"--{name}=1" for name in theirs]:
+        with pytest.raises(InputError) as error:
+            config(*args)
+        lines = str(error.value).splitlines()[1:]
+        assert (
+            [line.split("'")[1] for line in lines] == theirs and "eval_tokens" in lines[0] and "max_iters" in lines[2]
+        )
+
+
+@pytest.mark.parametrize("mistake", ["n_layer = 1 / 0", "n_layer = = 2", "import json; json.loads('{')"])
+def test_an_exception_in_a_config_file_names_its_line(mistake):
+    Path("mine.py").write_text(f"dropout = 0.1\n\n{mistake}\n")
+    with pytest.raises(InputError, match=r"mine.py.*line 3\b"):
+        config("mine.py")
+
+
+def test_the_recipe_is_sized_by_the_final_dataset_and_minutes_and_prepares_no_other(toy):
+    Path("mine.py").write_text("dataset = 'toy'\nminutes = 0.001")
+    from_file = config("config/quick.py", "mine.py")
+    assert from_file == config("config/quick.py", "--dataset=toy", "--minutes=0.001") and os.listdir("data") == ["toy"]
+    assert from_file.bigrams == toy.meta["train_tokens"] // 10
+
+
+def test_a_datasets_name_does_not_change_the_recipe(toy):
+    found = []
+    for name in "toy", "shakespeare_notes", "tinyshakespeare":
+        shutil.copytree("data/toy", f"data/{name}", dirs_exist_ok=True) if name != "toy" else None
+        cfg = config("config/quick.py", f"--dataset={name}")
+        found.append((vars(cfg) | {"dataset": ""}, evaluated_steps(cfg, 10)))
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("world", [3, 8])
+def test_the_recipe_chooses_a_batch_that_the_ranks_can_share(toy, monkeypatch, world):
+    monkeypatch.setenv("WORLD_SIZE", str(world))
+    assert config("config/quick.py", "--dataset=toy").batch_size == world
 
 
 @pytest.mark.slow

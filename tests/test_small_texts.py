@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from conftest import config, fit, result, tiny_trainer, toy_text
 
 import checkpoint
+import evaluate
 import prepare
 import train
 from extras.recipe import ngram
@@ -33,12 +34,12 @@ def plain_kneser_ney(text, context, size):
 
 @pytest.mark.parametrize("length", [5, 400])
 def test_the_ngram_is_kneser_ney_and_sums_to_one(length):
-    rng, model = np.random.default_rng(0), Ngram(9, 1.0)
+    rng = np.random.default_rng(0)
     text, idx = (
         rng.geometric(0.4, length).clip(max=7) - 1,
         torch.from_numpy(rng.geometric(0.3, (2, 12)).clip(max=9) - 1),
     )
-    model.count(text)
+    model = Ngram(9, 1.0, [text])
     plain = [[plain_kneser_ney(text.tolist(), row[: t + 1], 9) for t in range(12)] for row in idx.tolist()]
     torch.testing.assert_close(model.probs(idx, 12), torch.tensor(plain))
     torch.testing.assert_close(model.probs(idx, 5), torch.tensor(plain)[:, -5:])
@@ -47,8 +48,7 @@ def test_the_ngram_is_kneser_ney_and_sums_to_one(length):
 
 def test_the_ngram_takes_the_largest_tokens_and_stays_small(monkeypatch):
     monkeypatch.setattr(ngram, "_MOST_TOKENS", 100)
-    model = Ngram(65_536, 1.0)
-    model.count(np.full(5000, 65_535, np.uint16))
+    model = Ngram(65_536, 1.0, [np.full(5000, 65_535, np.uint16)])
     probs = model.probs(torch.full((1, 4), 65_535), 4)[0]
     assert len(model.tokens) <= 100 and probs[0, -1] < probs[1, -1] < probs[2, -1] == probs[3, -1] > 0.9
 
@@ -56,14 +56,17 @@ def test_the_ngram_takes_the_largest_tokens_and_stays_small(monkeypatch):
 def test_the_ngram_leaves_training_alone_and_reaches_scores_and_samples_from_the_checkpoint(toy):
     plain, mixed = (checkpoint.load_run(fit(f"run{share}", f"--ngram={share}")) for share in (0, 0.9))
     assert [row["loss"] for row in plain.log] == [row["loss"] for row in mixed.log]
-    idx, counted = torch.from_numpy(toy.tokens("val")[None, :16].astype(np.int64)), Ngram(280, 1.0)
-    counted.count(toy.tokens("train"))
+    assert result("run0.9")["val_net_bpb"] == pytest.approx(result("run0")["val_bpb"])
+    idx, counted = (
+        torch.from_numpy(toy.tokens("val")[None, :16].astype(np.int64)),
+        Ngram(280, 1.0, [toy.tokens("train")]),
+    )
     expected = 0.1 * plain.model(idx)[0].softmax(-1).sqrt() + 0.9 * counted.probs(idx, 16).sqrt()
     torch.testing.assert_close(mixed.model(idx)[0].exp(), expected ** (2 + 0.9 / 3))
     assert set(mixed.generate("the otter", temperature=0, max_new_tokens=40).split()[:-1]) <= set(toy_text().split())
 
 
-def test_fine_tuning_starts_with_the_parents_ngram_and_goes_on_with_its_own(toy):
+def test_fine_tuning_counts_both_texts(toy):
     parent = checkpoint.load_run(fit("parent", "--ngram=0.5"))
     with open("loud.txt", "w", encoding="utf-8") as file:
         file.write(toy_text(100).upper())
@@ -71,7 +74,31 @@ def test_fine_tuning_starts_with_the_parents_ngram_and_goes_on_with_its_own(toy)
     child = checkpoint.load_run(fit("child", "--dataset=loud", "--init_from=parent"))
     bits = sum(bits for _, bits in parent.token_bits(parent.tokenizer.decode(child.tokens("val"))))
     assert result("child")["parent"]["val_bpb"] == pytest.approx(bits / result("child")["val_bytes"])
-    assert child.model.ngram.tokens.tolist() == child.tokens("train").tolist()
+    assert child.model.ngram.tokens.tolist() == parent.tokens("train").tolist() + child.tokens("train").tolist()
+    assert child.score(toy_text(9, seed=5)) < 1.2 * parent.score(toy_text(9, seed=5))
+
+
+def test_a_text_that_has_grown_is_counted_once():
+    text = np.random.default_rng(0).integers(50, size=900).astype(np.uint16)
+    assert Ngram(50, 1.0, [text[:600], text]).tokens.tolist() == text[:4].tolist() + text.tolist()
+
+
+def test_the_ngrams_tables_follow_the_model_to_its_device():
+    model = Ngram(9, 1.0, [np.arange(50) % 7])
+    assert not model.state_dict() and {buffer.device.type for buffer in model.to("meta").buffers()} == {"meta"}
+    assert not [name for level in model.levels for name, value in vars(level).items() if isinstance(value, np.ndarray)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--adapt"], ["--programs=2"]])
+def test_evaluate_shows_the_nets_own_score_beside_the_mixtures(toy, capsys, flags):
+    shown = []
+    for share in 0, 0.5:
+        fit(f"run{share}", f"--ngram={share}", "--max_iters=2")
+        shown.append(capsys.readouterr().out)
+        evaluate.main([f"run{share}", *flags])
+        shown.append(capsys.readouterr().out)
+    assert ["the net alone" in text for text in shown] == [False, False, True, True]
+    assert f"without its n-gram: {shown[1].split()[2]} bpb" in shown[3]
 
 
 def test_consistency_is_the_symmetric_kl_of_two_passes_in_their_own_orders(toy):

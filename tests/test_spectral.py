@@ -6,6 +6,7 @@ from conftest import fit, random_model, take_step, tiny_trainer
 
 import checkpoint
 import spectral
+from extras.analysis import rescaler as rescaler_figures
 from settings import Config
 from spectral import Rescaler
 from support import scoring
@@ -151,7 +152,10 @@ def test_the_sweep_counts_every_pass_and_moves_only_the_last_token():
     for last in 7, 8:
         model(torch.tensor([[3, 1, 4, last]]), order=[1, 0, 1])
     expected = int((torch.cat(signs[:3]) != torch.cat(signs[3:])).sum())
-    assert expected and spectral.sweep(model, context, [1, 0, 1], model.wte.weight[[7, 8, 8]]).tolist() == [expected, 0]
+    assert expected and rescaler_figures.sweep(model, context, [1, 0, 1], model.wte.weight[[7, 8, 8]]).tolist() == [
+        expected,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("on", [False, True])

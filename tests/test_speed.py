@@ -14,10 +14,10 @@ from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 import checkpoint
-from extras.recipe import voted
-from model import GPT
-from support import costs, hardware, scoring
+from extras.analysis import speed
+from extras.recipe import reuse
 from support import log as runlog
+from support import scoring
 from support.costs import window_bytes
 from support.kernels import attend
 
@@ -39,54 +39,16 @@ def test_fifty_programs_share_a_few_graphs_and_match_the_plain_path(toy, flags):
         plain.model.load_state_dict(fast.model.state_dict())
         torch.testing.assert_close(take_step(fast), take_step(plain))  # dropout is on: the masks match too
         assert (gradients(fast) - gradients(plain)).norm() < 1e-3 * gradients(plain).norm()
-    assert fast.compiled and counters["stats"]["unique_graphs"] == 3 - (flags == ADDED)
+    assert fast.compiled and counters["stats"]["unique_graphs"] == 3
     assert not counters["graph_break"]
 
 
-def in_place(logits):
-    logits[..., 5] -= 3
-    return logits
-
-
-def after_a_look(logits):
-    with torch.no_grad():
-        logits.argmax(-1)
-    return logits
-
-
-EDITS = [
-    lambda logits: logits,
-    lambda logits: 2 / (1 + logits.new_ones(())) * logits.clamp(max=1),
-    lambda logits: torch.stack([logits, logits.flip(0)]).mean(0) - logits.logsumexp(1, keepdim=True),
-    in_place,
-    after_a_look,
-]
-CASES = [(edit, part, False) for edit in EDITS for part in ("predict", "loss")]
-COMPILED = pytest.param(in_place, "predict", True, marks=[pytest.mark.slow, needs_compiler])
-
-
-@pytest.mark.parametrize("edit, part, compiled", [*CASES, COMPILED])
-def test_edits_to_a_pointers_logits_take_effect_in_training(monkeypatch, edit, part, compiled):
-    predict, loss, found = GPT.predict, GPT.loss, []
-    if part == "predict":
-        monkeypatch.setattr(GPT, part, lambda self, x, idx, last: edit(predict(self, x, idx, last)))
-    else:
-        monkeypatch.setattr(GPT, part, lambda self, logits, targets: loss(self, edit(logits), targets))
-    for training in True, False:  # only training puts the logits off
-        model = random_model(pointer=6, n_layer=1).train(training)
-        if compiled and training:
-            torch.compiler.reset()
-            assert hardware.compile_parts(model, torch.device("cpu"))
-        rows = torch.randint(8, (2, 13))
-        logits, value = model(rows[:, :-1], rows[:, 1:], [])
-        used = [model.wte.weight, model.pointer.qk.weight]
-        found.append([logits + 0, value, *torch.autograd.grad(value + logits.square().mean(), used)])
-    torch.testing.assert_close(*found)
-
-
-def test_a_pointers_own_loss_never_works_out_the_logits(toy, monkeypatch):
-    monkeypatch.setattr(voted, "add_up", None)
-    assert take_step(tiny_trainer(*ADDED.split()))[0].isfinite()
+def test_autograd_hooks_see_a_pointers_logits():
+    model, rows, seen = random_model(pointer=6).train(), torch.randint(8, (2, 13)), []
+    logits, loss = model(rows[:, :-1], rows[:, 1:])
+    logits.register_hook(seen.append)
+    loss.backward()
+    torch.testing.assert_close(seen[0], (logits.softmax(-1) - F.one_hot(rows[:, 1:], 37)) / 24)
 
 
 @pytest.mark.slow
@@ -109,7 +71,7 @@ def test_half_precision_matches_within_rounding(toy, dtype):
 
 @pytest.mark.slow
 @needs_compiler
-def test_compiled_bfloat16_attention_matches_the_fused_kernel():
+def test_compiled_bfloat16_attention_matches_the_fused_kernel_even_without_qk_norm():
     torch.manual_seed(0)
     q, k, v, upstream = torch.randn(4, 1, 2, 300, 16)  # two bands of queries
     inputs = [t.requires_grad_() for t in (F.rms_norm(q, [16]), F.rms_norm(k, [16]), v.bfloat16())]
@@ -117,13 +79,23 @@ def test_compiled_bfloat16_attention_matches_the_fused_kernel():
         outputs = torch.compile(attend)(*inputs, 0), attend(*inputs, 0)
     for fast, plain in zip(*([y, *torch.autograd.grad(y, inputs, upstream)] for y in outputs), strict=True):
         assert 0 < (fast - plain).norm() < 0.02 * plain.norm()
+    large = torch.full_like(q, 8).requires_grad_()  # scores of 256, whose exp() overflows
+    with torch.autocast("cpu"):
+        fast = torch.compile(attend)(large, large + 0, inputs[2], 0)
+    running_mean = v.cumsum(2) / torch.arange(1, 301)[:, None]
+    assert (fast - running_mean).norm() < 0.02 * running_mean.norm()
 
 
 @pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_trains(toy):
     env = os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
     done = script("train.py", *TINY, "--compile=True", "--out_dir=run", env=env)
-    assert done.returncode == 0 and done.stdout.count("training eagerly") == 1 and "Traceback" not in done.stderr
+    assert (
+        done.returncode == 0
+        and done.stdout.count("training eagerly") == 1
+        and "--compile=False" in done.stdout
+        and "Traceback" not in done.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +123,7 @@ def test_the_flop_count_is_torchs_own(toy):
     with FlopCounterMode(display=False) as counter:
         trainer.model(batch[:, :-1], batch[:, 1:])[1].backward()
     masked_half = 6 * cfg.batch_size * cfg.block_size**2 * cfg.n_embd * 3
-    assert costs.step_flops(cfg, 3, 280) + masked_half == counter.get_total_flops()
+    assert speed.step_flops(cfg, 3, 280) + masked_half == counter.get_total_flops()
 
 
 @pytest.mark.slow
@@ -228,6 +200,7 @@ def test_scoring_a_long_text_skips_the_overlap_and_gives_the_same_bits(monkeypat
         random_model(pointer=6, window=3, mix_previous=True, block_size=40),
         torch.randint(37, (900,)).numpy(),
     )
-    fast = scoring.token_bits(model, tokens, order, 20, context)
-    monkeypatch.setattr(scoring, "_FEW_WINDOWS", len(tokens))
-    torch.testing.assert_close(fast, scoring.token_bits(model, tokens, order, 20, context), atol=1e-4, rtol=0)
+    plain = scoring.token_bits(model, tokens, order, 20, context)
+    monkeypatch.setattr(reuse, "_SHORT_STRIDE", 0)
+    monkeypatch.setattr(scoring, "_predict_in_batches", None)
+    torch.testing.assert_close(scoring.token_bits(model, tokens, order, 20, context), plain, atol=1e-4, rtol=0)

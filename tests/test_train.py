@@ -112,6 +112,24 @@ def test_a_block_left_out_gets_no_update_and_no_decay(toy):
     assert left_out
 
 
+def test_the_schedule_scales_each_groups_own_learning_rate(toy):
+    trainer = tiny_trainer()
+    embeddings, gains = trainer.optimizers[1].param_groups
+    embeddings["lr"], gains["lr"] = 0.0, 0.5
+    before = trainer.model.wte.weight.detach().clone()
+    for step in range(4):
+        take_step(trainer)
+        assert gains["lr"] == pytest.approx(0.5 * lr_factor(trainer.cfg, step))
+    assert torch.equal(before, trainer.model.wte.weight)
+
+
+def test_the_betas_are_options(toy):
+    betas = [
+        tiny_trainer(*flags).optimizers[1].param_groups[0]["betas"] for flags in ([], ["--beta1=0.5", "--beta2=0.7"])
+    ]
+    assert betas == [(0.9, 0.95), (0.5, 0.7)]
+
+
 def test_the_average_and_the_schedule_follow_their_formulas(toy):
     trainer = tiny_trainer("--ema_decay=0.3")
     average = trainer.model.wte.weight.detach().clone()
@@ -214,7 +232,7 @@ def test_resuming_takes_flags_but_no_new_shape_or_data(run):
     Path("toy.txt").write_bytes(toy_text(seed=1).upper().encode())
     prepare.main(["--input", "toy.txt", "--tokenizer_from", "run"])
     with pytest.raises(InputError, match="has changed"):
-        resume("run")
+        resume("run", "--max_iters=16")
 
 
 def test_a_checkpoint_from_before_a_key_was_added_resumes_and_fine_tunes(toy):

@@ -1,5 +1,6 @@
 """A run's folder has one writer, and its result says what was really trained."""
 
+import errno
 import os
 import shutil
 import signal
@@ -7,7 +8,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
+import filelock
 import pytest
 from conftest import ROOT, TINY, after_step, assert_same_run, fit, load, result, resume, stop_at
 
@@ -17,7 +20,7 @@ import sample
 import spectral
 import train
 from support import log as runlog
-from support import scoring, source, start
+from support import scoring, start
 from support.cli import InputError
 
 
@@ -71,15 +74,12 @@ def test_a_finished_run_takes_no_new_settings_without_new_steps(run):
 
 
 def test_changes_on_the_way_are_in_the_result(stopped, monkeypatch):
-    cut, plain = stopped(7), source.gather
-    first = load(cut / "ckpt.pt")["stats"]["code"]["model.py"]
-    monkeypatch.setattr(source, "in_use", lambda *args: plain(*args) | {"model.py": b"edited"})
+    cut = stopped(7, "config/loop.py")
+    (cut / "source/model.py").write_text("edited = 'since'")  # so today's differs from what the run kept
     found = result(resume(cut, "--learning_rate=0.001", "--dtype=bfloat16"))
-    assert [list(change.values()) for change in found["changes"]] == [
-        [7, "learning_rate", 0.006, 0.001],
-        [7, "model.py", first, source.digest(b"edited")],
-    ]
-    assert [(cut / copy / "model.py").read_bytes()[:6] for copy in ("source", "source-2")] == [b'"""The', b"edited"]
+    changes = [[7, "learning_rate", 0.006, 0.001], [7, "the code", "as saved", "today's"]]
+    assert [list(change.values()) for change in found["changes"]] == changes
+    assert [(cut / copy / "model.py").read_bytes()[:6] for copy in ("source", "source.old")] == [b'"""The', b"edited"]
     assert "float32, eager; from step 7" in found["hardware"]
 
 
@@ -112,6 +112,7 @@ def test_a_log_saved_by_a_spreadsheet_never_blocks_a_run(run):
         assert runlog.read(run) == rows
     for garbled in text.replace(",", ";").replace(".", ",").encode(), text.encode("utf-16"):
         log.write_bytes(garbled)
+        (run / "result.json").unlink()
         assert result(resume(run))["best_step"] == 12 and garbled in map(Path.read_bytes, run.glob("log.csv.old*"))
 
 
@@ -147,33 +148,42 @@ def test_a_run_ends_by_naming_its_own_folder_in_what_to_type_next(toy, capsys):
     assert "the whole recipe" in shown and f"sample.py {Path('runs/loop-toy-full')}\n" in shown
 
 
-def test_other_code_does_not_score_a_finished_run_unannounced(run, monkeypatch, capsys):
-    before, plain = result(run), source.gather
-    monkeypatch.setattr(source, "in_use", lambda *args: plain(*args) | {"model.py": b"edited"})
-    with pytest.raises(SystemExit) as ending:
-        resume(run)
-    assert not ending.value.code and result(run) == before and "model.py changed since" in capsys.readouterr().out
+def test_resuming_a_finished_run_changes_nothing(run, capsys):
+    before = {path: path.read_bytes() for path in run.glob("*.*")}
+    assert train.run(init_from="resume", out_dir=run).finished and "is finished" in capsys.readouterr().out
+    assert before == {path: path.read_bytes() for path in run.glob("*.*")}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows renames no folder that is in use")
-def test_a_run_whose_folder_is_renamed_leaves_its_successor_alone(toy, monkeypatch):
+def test_a_run_whose_folder_is_renamed_stops_resumes_and_leaves_its_successor_alone(toy, monkeypatch):
     def rename(training):
         if training.cfg.seed == 1:
             Path("run").rename("renamed")
             fit("run", "--seed=2")
 
     first, second = fit("first"), fit("second", "--seed=2")
-    after_step(monkeypatch, 4, rename)
-    assert train.run(*TINY, out_dir="run").path.parent.name == "renamed"
-    assert_same_run(first, Path("renamed"))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="was renamed.*--init_from=resume"):
+        after_step(patch, 8, rename)
+        fit("run")
+    assert_same_run(first, resume("renamed"))
     assert_same_run(second, Path("run"))
-    assert [result(name)["config"]["seed"] for name in ("renamed", "run")] == [1, 2]
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOLCK, "No locks available"), NotImplementedError("no flock")])
+def test_where_locks_are_refused_a_run_starts_and_still_keeps_others_out(toy, monkeypatch, error):
+    def intrude(_):
+        with pytest.raises(InputError, match="in use.*if that run was killed, delete"):
+            resume("run")
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", Mock(side_effect=error))
+    after_step(monkeypatch, 7, intrude)
+    assert result(fit("run"))["best_step"] == 12 and not Path("run/.in-use").exists()
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows deletes no folder that is in use")
 def test_a_run_whose_folder_is_deleted_stops(toy, monkeypatch):
     after_step(monkeypatch, 4, lambda _: [shutil.rmtree("run"), os.mkdir("run")])
-    with pytest.raises(InputError, match="was deleted"):
+    with pytest.raises(InputError, match="or deleted"):
         fit("run")
     assert not os.listdir("run")
 

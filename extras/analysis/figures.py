@@ -7,19 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from support import log
 from support.files import save_picture
 
 Series = list[tuple[str, str, Any]]  # (a row's name, its colour, what to plot)
 _TRAINED = {"stack": "trained in one order", "loop": "trained in loops", "shuffle": "trained in random orders"}
-
-
-def curves(ax: Axes, series: Series) -> None:
-    for name, colour, records in series:
-        for i, record in enumerate(records):
-            steps, bpb = ([point[key] for point in record["curve"]] for key in ("step", "val_bpb"))
-            ax.plot(steps, bpb, "o-", color=colour, lw=1.2, ms=3, label=None if i else name)
-    ax.set(title="Val bpb during training, one line per seed", xlabel="step")
-    ax.legend()
 
 
 def depth(ax: Axes, series: Series) -> None:
@@ -27,7 +19,7 @@ def depth(ax: Axes, series: Series) -> None:
         ax.plot(*zip(*probe["by_depth"], strict=True), "o-", color=colour, ms=4, label=name)
     best = min(bpb for _, _, probe in series for _, bpb in probe["by_depth"])
     ax.set_ylim(best - 0.02, min(ax.get_ylim()[1], best + 0.4))  # far from its depth, a model leaves the chart
-    ax.set(title="Val bpb against depth at scoring time (the stack, looped)", xlabel="block passes")
+    ax.set(title="Val bpb against depth in evaluation (the blocks in fixed order, looped)", xlabel="block passes")
     ax.legend()
 
 
@@ -82,24 +74,21 @@ def plan(rows: dict[str, list[dict[str, Any]]]) -> dict[str, Series]:
 
 
 def draw(rows: dict[str, list[dict[str, Any]]], folder: Path, scale: str) -> None:
-    painters = {painter.__name__: painter for painter in (curves, depth, orders, ensemble)}
     for name, series in plan(rows).items():
-        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
-        ax = figure.subplots()
-        ax.set_ylabel(f"val bits per byte, at scale {scale}")
-        ax.grid(alpha=0.25)
-        painters[name](ax, series)
+        if name == "curves":  # a line for each seed
+            figure = curves([(row, record) for row, _, records in series for record in records])
+        else:
+            figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+            ax = figure.add_subplot(ylabel=f"val bits per byte, at scale {scale}")
+            ax.grid(alpha=0.25)
+            {"depth": depth, "orders": orders, "ensemble": ensemble}[name](ax, series)
         save_picture(figure, folder / f"{scale}-{name}.png")
 
 
-def draw_runs(runs: dict[str, dict[str, Any]], path: Path) -> None:
-    """Train and val side by side, with a line for each run, finished or not."""
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    for ax, split in zip(figure.subplots(1, 2, sharey=True), ("train", "val"), strict=True):
-        for name, record in runs.items():
-            steps, bpb = ([point[key] for point in record["curve"]] for key in ("step", f"{split}_bpb"))
-            ax.plot(steps, bpb, "o-", ms=3, label=name if "val_bpb" in record else f"{name} (unfinished)")
-        ax.set(title=f"{split}, as scored during training", xlabel="step", ylabel="bits per byte")
-        ax.grid(alpha=0.25)
-    ax.legend()
-    save_picture(figure, path)
+def curves(runs: list[tuple[str, dict[str, Any]]]) -> Figure:
+    """Train and val side by side, on one scale, with a line for each run."""
+    panels = {f"{split} bits per byte, during training": [f"{split}_bpb"] for split in ("train", "val")}
+    figure = log.plot([(name, record["curve"]) for name, record in runs], panels)
+    figure.axes[1].sharey(figure.axes[0])
+    figure.axes[0].autoscale()
+    return figure

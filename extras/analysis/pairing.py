@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from extras.analysis import records
 from extras.analysis.records import Record
 
 RESAMPLES = 10_000
@@ -17,25 +16,20 @@ def spread(values: list[float], sign: str = "") -> str:
 
 def mean_and_spread(row: list[Record], key: str) -> str:
     values = [record[key] for record in row if record.get(key) is not None]
-    return spread(values) if values else "not scored"
+    return spread(values) if values else "not evaluated"
 
 
 def why_not(a: Record, b: Record) -> str:
     """What keeps two scores from being compared, or "" if nothing does."""
     if a["fingerprint"] != b["fingerprint"]:
         return "not paired: another text or tokenizer"
-    ours, theirs = ({"kind": r["kind"], "context": records.context(r), "stride": r["stride"]} for r in (a, b))
-    unlike = [f"{what} {ours[what]} against {theirs[what]}" for what in ours if ours[what] != theirs[what]]
+    unlike = [f"{what} {a[what]} against {b[what]}" for what in ("kind", "context", "stride") if a[what] != b[what]]
     return f"not paired: {', '.join(unlike)}" if unlike else ""
 
 
 def pairs(row: list[Record], other: list[Record]) -> list[tuple[Record, Record]]:
-    """The runs of two rows that share a seed, and were scored alike."""
+    """The runs of two rows that share a seed, and were evaluated alike."""
     return [(a, b) for a in row for b in other if a["seed"] == b["seed"] and not why_not(a, b)]
-
-
-def _scored_pairs(row: list[Record], other: list[Record], split: str) -> list[tuple[Record, Record]]:
-    return [(a, b) for a, b in pairs(row, other) if f"{split}_bpb" in a and f"{split}_bpb" in b]
 
 
 def t_quantile(df: int) -> float:
@@ -47,7 +41,8 @@ def t_quantile(df: int) -> float:
 
 def gaps(row: list[Record], other: list[Record], split: str = "val") -> list[float]:
     """The row's bpb less the other's, seed by seed."""
-    return [a[f"{split}_bpb"] - b[f"{split}_bpb"] for a, b in _scored_pairs(row, other, split)]
+    key = f"{split}_bpb"
+    return [a[key] - b[key] for a, b in pairs(row, other) if key in a and key in b]
 
 
 def over_seeds(values: list[float]) -> str:
@@ -59,7 +54,7 @@ def over_seeds(values: list[float]) -> str:
 
 
 def bootstrap(row: list[Record], other: list[Record], split: str = "val") -> tuple[float, float]:
-    """A 95% interval for the mean gap, from resampling stretches of the text. The seeds stay fixed."""
+    """A 95% interval for the mean gap, from resampling segments of the text. The seeds stay fixed."""
     key = f"{split}_stretch_bits"
     both = [(a, b) for a, b in pairs(row, other) if key in a and key in b]
     parts = np.mean([np.subtract(a[key], b[key]) / a[f"{split}_bytes"] for a, b in both], axis=0)

@@ -1,4 +1,4 @@
-"""Records: one small JSON file per finished run, which tables and figures are built from. See docs/formats.md."""
+"""Result files: one small JSON file per finished run, which tables and figures are built from. See docs/formats.md."""
 
 import json
 import math
@@ -7,29 +7,24 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from settings import TIMED_KEYS, Config, experiment
-from support import files, folder, log, scoring, stored
-from support.cli import InputError
+import numpy as np
 
-FORMAT_VERSION = 1
-_MOST_FILES = 3  # that are named as differing
+from settings import HOW_KEYS, PLACE_KEYS, Config, in_use
+from support import files, folder, log, migrate, scoring, stored
+from support.cli import HERE, InputError
+from support.migrate import FORMAT_VERSION
+from support.source import short_hash
+
+# With the text, these make a setting in which the methods are compared.
+_SETTING = "scale train_tokens block_size eval_context n_layer n_embd batch_size max_iters".split()
 
 Record = dict[str, Any]
 Rows = dict[str, list[Record]]  # a row's name -> one record per seed
 
 
-def refuse_foreign(path: Path) -> None:
-    try:
-        if path.exists():
-            read(path)
-    except InputError:
-        raise files.not_ours(path, "name another file") from None
-
-
 def write(path: Path, record: Record) -> None:
-    refuse_foreign(path)
     rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.7g}"))
-    rounded |= {"config": record["config"], "format_version": FORMAT_VERSION}
+    rounded |= {"config": record["config"], "changes": record["changes"], "format_version": FORMAT_VERSION}
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in rounded.items()]
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
@@ -38,147 +33,109 @@ def write(path: Path, record: Record) -> None:
 def read(path: Path) -> Record:
     try:
         record = json.loads(path.read_bytes())
-        newer = record["format_version"] > FORMAT_VERSION
-        record["config"] = stored.without_idle_keys(record)
+        if record["format_version"] <= FORMAT_VERSION:
+            return _completed(migrate.upgrade(record, path))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged, or not a record; move or delete it") from error
-    if newer:
-        raise InputError(f"{path} has format {record['format_version']}, newer than this code reads; upgrade")
-    return record
+        raise InputError(f"{path} is damaged, or not a result file; move or delete it") from error
+    raise InputError(f"{path} has format {record['format_version']}, newer than this code reads; upgrade")
 
 
 def of_run(path: Path) -> Record:
-    """What a run's folder tells without scoring anything. An unfinished run has a "step" and no "val_bpb"."""
+    """What a run's folder tells without evaluating anything. An unfinished run has a "step" and no "val_bpb"."""
     if not path.is_dir():
         raise InputError(f"{path} is not a run's folder; give one that train.py wrote")
-    if (path / "result.json").exists():
+    if (result := path / "result.json").exists():
         state = stored.read(stored.locate(path), strict=False)
         try:
-            record = json.loads((path / "result.json").read_bytes())
-        except ValueError as error:
+            record = migrate.upgrade(json.loads(result.read_bytes()), result)
+        except (ValueError, KeyError) as error:
             remedy = f"delete it, and write it again with: {folder.resume_command(path)}"
-            raise InputError(f"{path / 'result.json'} is damaged; {remedy}") from error
+            raise InputError(f"{result} is damaged; {remedy}") from error
     else:
         state = stored.read(path / "ckpt.pt", strict=False)
-        record = state["stats"] | {"config": state["config"], "step": state["step"]}
-    config = stored.without_idle_keys(record) | {"out_dir": str(path)}
-    curve = [row for row in log.read(path) if "train_bpb" in row and "val_bpb" in row]
-    return record | {"config": config, "seed": config["seed"], "fingerprint": state["fingerprint"], "curve": curve}
+        record = state["stats"] | {name: state[name] for name in ("config", "in_use", "step")}
+    record["config"]["out_dir"] = str(path)
+    evaluations = [row for row in log.read(path) if "train_bpb" in row and "val_bpb" in row]
+    curve = [{name: value for name, value in row.items() if math.isfinite(value)} for row in evaluations]  # for JSON
+    return _completed(record | {"seed": record["config"]["seed"], "fingerprint": state["fingerprint"], "curve": curve})
 
 
-def context(record: Record) -> int:
-    """The most tokens behind a prediction in its scores."""
-    return record.get("context") or record["config"].get("block_size", Config.block_size)
+def _completed(record: Record) -> Record:
+    record["config"] = stored.full_config(record)
+    return record | {"experiment": experiment_hash(record)}
 
 
-def view(record: Record, scores: Record) -> Record:
-    """The run, with other scores of it in place of its own."""
-    own = ("val_bpb", "val_stretch", "test_", "train_bpb", "as_post")
-    return {key: value for key, value in record.items() if not key.startswith(own)} | scores
+def options(record: Record) -> dict[str, Any]:
+    """The config options that make the experiment. Defaults are left out, so that a new option changes nothing."""
+    values = in_use(record["config"]) | dict.fromkeys(record["by_clock"], "by the clock")
+    return {name: value for name, value in sorted(values.items()) if name not in PLACE_KEYS + HOW_KEYS}
 
 
-def of_the_posts_text(record: Record) -> bool:
-    return scoring.compares_with_post(record["dataset"], scoring.POST_CONTEXT, record["val_bytes"])
-
-
-def as_post(record: Record) -> Record | None:
-    """Its scores at the post's context and stride, if it has them."""
-    if "as_post" in record:
-        return view(record, record["as_post"])
-    cfg, size = vars(Config()) | record["config"], scoring.POST_CONTEXT
-    # An older run has that of val all the same, if it chose among loops at this stride.
-    loops, rest = divmod(len(record["order"]), cfg["n_layer"])
-    stacked = cfg["program"] in ("stack", "loop", "shuffle") and not (rest or cfg["eval_order"])
-    if stacked and cfg["block_size"] == size and record.get("val_bpb_by_loops") and of_the_posts_text(record):
-        return view(record, {"val_bpb": record["val_bpb_by_loops"][loops - 1], "stride": size, "context": size})
-    return None
-
-
-def keys(record: Record) -> dict[str, Any]:
-    """The keys that make it the experiment that it is. An older record's command tells which ones the clock set."""
-    command = record.get("command") or " ".join(f"--{name}" for name in TIMED_KEYS[1:])
-    timed = [name for name in TIMED_KEYS if record["config"].get("minutes") and f"--{name}" not in command]
-    return experiment(record["config"], record.get("by_clock", timed))
-
-
-def code(record: Record) -> dict[str, str]:
-    """Its digests. An older record's digest of programs.py was of its own sampler alone."""
-    found = dict(record.get("code", {}))
-    if "trainer.py" in found and "programs.py" in found:
-        found[f"programs.py ({record['config']['program']})"] = found.pop("programs.py")
-    return found
-
-
-def recipe(record: Record, *but: str) -> object:
-    """What runs must share to be the same experiment: the text, every key but the seed and these, and their past."""
-    shared = {name: value for name, value in keys(record).items() if name not in ("seed", *but)}
-    return shared, record["fingerprint"], record.get("changes") or [], record.get("fine_tuned_from") or ""
+def experiment_hash(record: Record) -> str:
+    """Of what an experiment's seeds share: the options, the data, and any starting model or change on resuming."""
+    shared = {name: value for name, value in options(record).items() if name != "seed"}
+    return short_hash([shared, record["fingerprint"], record["fine_tuned_from"], record["changes"]])
 
 
 def alike(a: Record, b: Record) -> bool:
     """Whether two runs differ in their seed at most."""
-    return recipe(a) == recipe(b) and code(a) == code(b)
-
-
-def edited(some: list[Record]) -> dict[str, list[str | None]]:
-    """Each file of which these runs had different versions, with its digest in each."""
-    codes = [code(record) for record in some]
-    versions = {name: [digests.get(name) for digests in codes] for digests in codes for name in digests}
-    return {name: found for name, found in versions.items() if len(set(found) - {None}) > 1}
-
-
-def _letters(digests: list[str | None]) -> list[str]:
-    """A letter in place of each digest, the same for equal ones."""
-    seen = list(dict.fromkeys(filter(None, digests)))
-    return [chr(ord("A") + seen.index(digest)) if digest else "-" for digest in digests]
+    return (a["experiment"], a["code"]) == (b["experiment"], b["code"])
 
 
 def differences(some: list[Record]) -> dict[str, list[str]]:
-    """Each key, file or event in which these runs differ, with its value in each."""
-    found, settings = {}, [keys(record) for record in some]
-    for key in dict.fromkeys(key for values in settings for key in values):
-        found[key] = [str(values.get(key, getattr(Config, key, "-"))) for values in settings]
-    found["fine_tuned_from"] = [r.get("fine_tuned_from") or "-" for r in some]
-    found["resumed_with"] = [", ".join(map(change, r.get("changes", []))) or "-" for r in some]
-    found["data"] = _letters([r["fingerprint"] for r in some])
-    found["configs"] = [",".join(name[7:] for name in code(r) if name.startswith("config/")) or "-" for r in some]
-    edits = edited(some)
-    if len(edits) > 1:
-        edits.pop("sampler", None)  # the digest of its draws adds nothing to that of its file
-    if len(edits) > _MOST_FILES:
-        edits = {"code": [repr([digests[i] for digests in edits.values()]) for i in range(len(some))]}
-    found |= {name: _letters(digests) for name, digests in edits.items()}
+    """Each thing in which these runs differ, with its value in each."""
+    configs = [options(record) for record in some]
+    found = {name: [str(c.get(name, getattr(Config, name, "-"))) for c in configs] for c in configs for name in c}
+    found["fine_tuned_from"] = [record["fine_tuned_from"] or "-" for record in some]
+    found["changed on resuming"] = [", ".join(map(_change, record["changes"])) or "-" for record in some]
+    found["data"] = [record["fingerprint"][:8] for record in some]
+    found["code"] = [record["code"] or "unknown" for record in some]
     return {what: values for what, values in found.items() if len(set(values)) > 1}
 
 
-def change(event: dict[str, Any]) -> str:
-    what = "edited" if event["what"].endswith(".py") else f"from {event['from']} to {event['to']}"
-    return f"{event['what']} {what} at step {event['step']}"
+def _change(event: dict[str, Any]) -> str:
+    return f"{event['what']} from {event['from']} to {event['to']} at step {event['step']}"
 
 
-def earlier(path: Path) -> dict[int, Path]:
-    """The records that this one has taken the place of, by their numbers."""
-    name, _, seed = path.name.rpartition("-seed")
-    pattern = re.compile(rf"{re.escape(name)}~(\d+)-seed{re.escape(seed)}")
-    return {int(m[1]): other for other in path.parent.glob("*~*.json") if (m := pattern.fullmatch(other.name))}
+def view(record: Record, scores: Record) -> Record:
+    """The run, with other scores of it in place of its own."""
+    own = ("val_bpb", "val_net", "val_stretch", "test_", "train_bpb", "as_post")
+    return {key: value for key, value in record.items() if not key.startswith(own)} | scores
 
 
-def retire(path: Path) -> None:
-    """Keep ROW-seedN.json as ROW~1-seedN.json, or under the next number: it is the control of whatever has changed."""
-    name, _, seed = path.name.rpartition("-seed")
-    path.rename(path.with_name(f"{name}~{max(earlier(path), default=0) + 1}-seed{seed}"))
+def as_post(record: Record) -> Record:
+    """The run with its scores at the post's context and stride, if it has them."""
+    return view(record, record["as_post"]) if "as_post" in record else record
+
+
+def is_as_post(record: Record) -> bool:
+    """Whether its scores compare with the post's."""
+    same_text = scoring.compares_with_post(record["dataset"], record["context"], record["val_bytes"])
+    return same_text and record["stride"] == record["context"] == scoring.POST_CONTEXT
 
 
 def load(path: Path) -> Rows:
-    """A folder's records by row. Each other version of a row, from the latest back, has one more * to its name."""
-    found = []
-    for file in path.glob("*.json"):
-        name, number = re.fullmatch(r"(.*?)(?:~(\d+))?(?:-seed\d+)?", file.stem).groups()  # type: ignore[union-attr]
-        found.append((name, -int(number) if number else -math.inf, file))
+    """A folder's ROW-seedN.json files by row. Runs that are not alike are never pooled: the later's row gets a *."""
     rows: Rows = defaultdict(list)
-    for name, _, file in sorted(found):
+    for name, file in sorted((re.sub(r"-seed\d+$", "", file.stem), file) for file in path.glob("*.json")):
         record = read(file)
         while not all(alike(record, other) and record["seed"] != other["seed"] for other in rows[name]):
             name += "*"
         rows[name].append(record)
     return dict(rows)
+
+
+def recorded_baseline(result: Record) -> str:
+    """A sentence with the score that docs/records/ has for the baseline in this run's setting, if it has one."""
+
+    def setting(record: Record) -> list[object]:
+        return [record["fingerprint"], *(record["config"][name] for name in _SETTING)]
+
+    tables = "cpu", "cpu/scarce", "full"  # of docs/results.md
+    recorded = [read(path) for table in tables for path in HERE.glob(f"docs/records/{table}/baseline-seed*.json")]
+    if not (scores := [record["val_bpb"] for record in recorded if setting(record) == setting(result)]):
+        return ""
+    seeds = (
+        f"the mean of {len(scores)} seeds, from {min(scores):.4f} to {max(scores):.4f}" if scores[1:] else "one seed"
+    )
+    return f"the baseline's recorded score for this text, model size and steps: {np.mean(scores):.4f} ({seeds})"

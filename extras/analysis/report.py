@@ -9,9 +9,7 @@ import numpy as np
 
 from extras.analysis import figures, pairing, records
 from extras.analysis.records import Record, Rows
-from extras.corpus.reading import some
-from settings import HOW_KEYS
-from support import files, scoring
+from support import files
 
 END = "<!-- end -->"
 SCALES = ("cpu", "full")
@@ -29,10 +27,15 @@ ROWS = {  # in the order in which they run, the most telling first, with the pos
 }
 
 
-def table(lines: list[dict[str, str]], columns: list[str] | None = None) -> str:
-    columns = columns or list(dict.fromkeys(column for line in lines for column in line))
+def table(lines: list[dict[str, str]], for_terminal: bool = False) -> str:
+    """In Markdown, or in aligned columns. A column that is empty in every line is left out."""
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = [name for name in names if any(line.get(name) for line in lines)]
     body = [[line.get(column, "") for column in columns] for line in lines]
-    return "\n".join("| " + " | ".join(cells) + " |" for cells in [columns, ["---"] * len(columns), *body])
+    if not for_terminal:
+        return "\n".join("| " + " | ".join(cells) + " |" for cells in [columns, ["---"] * len(columns), *body])
+    widths = [max(map(len, column)) for column in zip(columns, *body, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in [columns, *body])
 
 
 def machines(rows: Rows) -> str:
@@ -48,46 +51,15 @@ def minutes(record: Record) -> float:
     return record["cpu_seconds" if "threads: 1," in record["hardware"] else "seconds"] / 60
 
 
-def _labels(rows: Rows) -> dict[str, str]:
-    """For each row that has runs: its config file's name, and what else sets it apart from the others."""
-    runs = {name: seeds[0] for name, seeds in rows.items() if seeds}
-    stems = {name: name.partition("+")[0].rstrip("*") for name in runs}
-    varied = records.differences(list(runs.values()))
-    labels: dict[str, str] = {}
-    for i, (name, record) in enumerate(runs.items()):
-        namesakes = [runs[other] for other in runs if stems[other] == stems[name]]
-        telling = {*_flags(name, record), *records.differences(namesakes), "resumed_with"} - {"seed", "configs"}
-        if "dataset" in telling:
-            telling.discard("data")
-        parts = [f"{what}={values[i]}" for what, values in varied.items() if what in telling and values[i] != "-"]
-        labels[name] = " ".join([stems[name], *parts])
-        while list(labels.values()).count(labels[name]) > 1:
-            labels[name] += "*"
-    return labels
-
-
-def _flags(name: str, record: Record) -> list[str]:
-    """The keys that a row was given as flags."""
-    keys = re.findall(r"(\w+)=", f"{name} {record.get('command', '')}")
-    return [key for key in dict.fromkeys(keys) if key in record["config"] and key not in ("seed", "scale")]
-
-
-def marked(label: str, seeds: list[Record]) -> str:
-    return f"`{label}` †" if any(record.get("outdated") for record in seeds) else f"`{label}`"
-
-
-def _caveats(rows: Rows) -> str:
-    """What a reader must know about the code behind a table's rows."""
-    notes = []
-    if outdated := {file for seeds in rows.values() for r in seeds for file in r.get("outdated", [])}:
-        notes.append(f"† Trained before a change to {some(sorted(outdated))}.")
-    if edited := records.edited([seeds[0] for seeds in rows.values() if seeds]):
-        notes.append(f"**The rows differ in {some(list(edited))}.** `compare.py` on their records shows how.")
-    return "".join(f"\n\n{note}" for note in notes)
+def _parts(name: str) -> tuple[str, str, int]:
+    """A row's name as its config files, its flags, and its version: loop+dropout=0.1~2."""
+    match = re.fullmatch(r"([^+]*?)(\+.*?)?(?:~(\d+))?\**", name)
+    assert match
+    return match[1], match[2] or "", int(match[3] or 0)
 
 
 def _stem(name: str) -> str:
-    return name.partition("+")[0].rstrip("*")
+    return _parts(name)[0]
 
 
 def load(out: Path, scale: str) -> Rows:
@@ -101,77 +73,78 @@ def load(out: Path, scale: str) -> Rows:
         found |= {name: [] for name in ROWS.keys() - map(_stem, found)}
     place = {name: i for i, name in enumerate(ROWS)}
     in_order = sorted(found, key=lambda name: place.get(_stem(name), len(place)))
-    return {name: [records.as_post(record) or record for record in found[name]] for name in in_order}
+    return {name: list(map(records.as_post, found[name])) for name in in_order}
 
 
 def _control(name: str, rows: Rows) -> str:
-    """The baseline, or else the first row: if possible, one of the same code and with the same flags."""
-    flags = name.rstrip("*").removeprefix(_stem(name))
-    twin = "-".join(["baseline", *_stem(name).split("-")[1:]]) + flags
+    """The baseline, or else the first row: if possible, one with the same code, flags and further config files."""
+    stem, flags, version = _parts(name)
+    twin = "-".join(["baseline", *stem.split("-")[1:]]), flags
 
-    def unlikeness(other: str) -> tuple[bool, ...]:
-        is_twin = other.rstrip("*") == twin and twin != name.rstrip("*")
-        edited = bool(records.edited([rows[name][0], rows[other][0]]))
-        return not _stem(other).startswith("baseline"), edited, not is_twin, other.rstrip("*") != "baseline"
+    def unlikeness(other: str) -> tuple[int, ...]:
+        other_stem, other_flags, other_version = _parts(other)
+        other_code = rows[other][0]["code"] != rows[name][0]["code"]
+        is_twin = (other_stem, other_flags) == twin != (stem, flags)
+        is_plain = (other_stem, other_flags) == ("baseline", "")
+        return (
+            not other_stem.startswith("baseline"),
+            other_code,
+            not is_twin,
+            not is_plain,
+            abs(other_version - version),
+        )
 
     return min((other for other in rows if rows[other]), key=unlikeness)
 
 
+def _gap(name: str, other: str, rows: Rows) -> str:
+    """The paired difference between two rows, or nothing if the other is missing or the same."""
+    if other == name or not rows.get(other):
+        return ""
+    return pairing.gap(rows[name], rows[other]) + ("" if other == "baseline" else f" from `{other}`")
+
+
 def cells(name: str, rows: Rows) -> dict[str, str]:
-    seeds, labels, post = rows[name], _labels(rows), ROWS.get(_stem(name))
-    line = {"row": marked(labels.get(name, name), seeds), "val bpb": "not run"}
-    if post and all(
-        r["stride"] == records.context(r) == scoring.POST_CONTEXT and records.of_the_posts_text(r) for r in seeds
-    ):
-        line["the post's val"] = f"{post:.4f}"
-        line["val − the post's"] = f"{np.mean([r['val_bpb'] for r in seeds]) - post:+.4f}" if seeds else ""
+    seeds, (stem, flags, version) = rows[name], _parts(name)
+    post = ROWS.get(stem) if all(map(records.is_as_post, seeds)) else None
     if not seeds:
-        return line
-    if (against := _control(name, rows)) != name:
-        gap, other = pairing.gap(seeds, rows[against]), labels[against]
-        line["val − baseline [95%]"] = gap if other == "baseline" else f"{gap} from `{other}`"
-        line["95% over text"] = pairing.over_text(seeds, rows[against])
-    if before := rows.get(f"{name}*"):
-        line["val − before the change"] = f"{pairing.gap(seeds, before)} {pairing.over_text(seeds, before)}".strip()
+        return {"row": f"`{name}`", "val bpb": "not run", "the post's val": f"{post:.4f}" if post else ""}
+    first, control = seeds[0], _control(name, rows)
     depths = "/".join(str(len(record["order"])) for record in seeds)
-    return line | {
+    previous = stem + flags + (f"~{version - 1}" if version > 1 else "")
+    return {
+        "row": f"`{name}`" + (" †" if any(record.get("reused") for record in seeds) else ""),
+        "code": first["code"] if len({row[0]["code"] for row in rows.values() if row} - {""}) > 1 else "",
         "seeds": str(len(seeds)),
-        "parameters": f"{seeds[0]['parameters']:,}",
+        "parameters": f"{first['parameters']:,}",
         "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}",
         "minutes": f"{np.mean([minutes(record) for record in seeds]):.1f}",
-        "scored as": f"ensemble of {len(seeds[0]['orders'])}" if "orders" in seeds[0] else f"static, depth {depths}",
-        "context, stride": f"{records.context(seeds[0])}, {seeds[0]['stride']}",
+        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
+        "context, stride": f"{first['context']}, {first['stride']}",
         **{f"{split} bpb": pairing.mean_and_spread(seeds, f"{split}_bpb") for split in ("train", "val", "test")},
+        "val, net alone": pairing.mean_and_spread(seeds, "val_net_bpb") if "val_net_bpb" in first else "",
+        "val − baseline [95%]": _gap(name, control, rows),
+        "95% over text": pairing.over_text(seeds, rows[control]) if control != name else "",
+        "val − previous version": _gap(name, previous, rows),
+        "the post's val": f"{post:.4f}" if post else "",
+        "val − the post's": f"{np.mean([record['val_bpb'] for record in seeds]) - post:+.4f}" if post else "",
     }
-
-
-def labelled(rows: Rows) -> Rows:
-    labels = _labels(rows)
-    return {labels.get(name, name): seeds for name, seeds in rows.items()}
-
-
-def _shared_flags(rows: Rows) -> str:
-    """The flags that the rows' names leave out, since all have the same value."""
-    runs = {name: seeds[0] for name, seeds in rows.items() if seeds}
-    varied = records.differences(list(runs.values()))
-    flags = {key: r["config"][key] for name, r in runs.items() for key in _flags(name, r) if key not in varied}
-    shared = " ".join(f"{key}={value}" for key, value in flags.items() if key not in HOW_KEYS)
-    return f"\n\nEvery row has `{shared}`." if shared else ""
 
 
 def blocks(out: Path) -> dict[str, str]:
     """The text that belongs between each pair of markers."""
-    columns = ["row", "seeds", "parameters", "block passes", "minutes", "scored as", "context, stride"]
-    columns += ["train bpb", "val bpb", "test bpb", "val − baseline [95%]", "95% over text"]
-    columns += ["val − before the change", "the post's val", "val − the post's"]
     found = {}
     for scale in SCALES:
         rows = load(out, scale)
-        lines, named = [cells(name, rows) for name in rows], labelled(rows)
-        text = table(lines, [column for column in columns if any(column in line for line in lines)])
-        notes = _shared_flags(rows) + _caveats(named) + machines(named)
-        found[f"table {scale}"] = text + notes if rows else f"Scale {scale}: not run."
-        found[f"figures {scale}"] = "\n\n".join(f"![{n}](figures/{scale}-{n}.png)" for n in figures.plan(named))
+        lines = [cells(name, rows) for name in rows]
+        columns = {name: "" for line in sorted(lines, key=len, reverse=True) for name in line}  # as in a full row
+        text = table([columns | line for line in lines])
+        if "†" in text:
+            text += "\n\n† Kept by `--reuse`, although the code has changed since it was trained."
+        if any(line.get("code") for line in lines):
+            text += "\n\n**The rows were trained by different code.** `compare.py` on their result files shows how."
+        found[f"table {scale}"] = text + machines(rows) if rows else f"Scale {scale}: not run."
+        found[f"figures {scale}"] = "\n\n".join(f"![{n}](figures/{scale}-{n}.png)" for n in figures.plan(rows))
     return found
 
 
@@ -197,24 +170,28 @@ def write(out: Path) -> None:
     for scale in SCALES:
         if any((rows := load(out, scale)).values()):
             print(f"\nScale: {scale}\n\n{found[f'table {scale}']}\n")
-            figures.draw(labelled(rows), out / "figures", scale)
+            figures.draw(rows, out / "figures", scale)
     print(f"wrote {page}, and its figures in {out / 'figures'}")
 
 
 def benchmark(result: dict[str, Any]) -> str:
-    lines = ["| scale | program | path | batch | tokens/s | ratio | of matmul peak | peak memory | start-up |"]
-    lines.append("|---" * 9 + "|")
-    for row in result["rows"]:
-        memory = f"{row['peak_memory_gb']:.2f} GB" if row["peak_memory_gb"] else "not measured"
-        lines.append(
-            "| {scale} | {program} | {path} | {batch_size} | {tokens_per_s:,.0f} | {ratio:.2f} | {share_of_peak:.0%} "
-            "| {memory} | {startup_s:.0f} s |".format(memory=memory, **row)
-        )
+    lines = [
+        {name: row[name] for name in ("scale", "program", "path")}
+        | {
+            "batch": str(row["batch_size"]),
+            "tokens/s": f"{row['tokens_per_s']:,.0f}",
+            "ratio": f"{row['ratio']:.2f}",
+            "of matmul peak": f"{row['share_of_peak']:.0%}",
+            "peak memory": f"{row['peak_memory_gb']:.2f} GB" if row["peak_memory_gb"] else "not measured",
+            "start-up": f"{row['startup_s']:.0f} s",
+        }
+        for row in result["rows"]
+    ]
     peak = f"matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s"
-    lines.append(f"\n{result['hardware']}; {peak}; torch {result['torch']}.")
+    text = f"{table(lines)}\n\n{result['hardware']}; {peak}; torch {result['torch']}."
     if "speedup" in result:
-        lines.append(
-            f"At scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
-            f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the stack."
+        text += (
+            f"\nAt scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
+            f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the baseline."
         )
-    return "\n".join(lines)
+    return text

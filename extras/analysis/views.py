@@ -1,6 +1,8 @@
 """A probe as a few lines and a picture, and a text with each token's bits."""
 
 import codecs
+import itertools
+import json
 import os
 import re
 import sys
@@ -9,12 +11,32 @@ from typing import Any
 
 import numpy as np
 
+import programs
+from checkpoint import Run
 from support.files import save_picture
 from support.tokenizer import Tokenizer
 
 SHADES = (231, 230, 229, 222, 216, 210, 203)  # of a terminal's 256 colours, from white to red
 BITS_PER_SHADE = 2
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
+
+
+def explain(run: Run, text: str | None, order: str | None, split: str, title: str, as_json: bool) -> None:
+    """All of evaluate.py --explain."""
+    probe = run.explain(text, order, split)
+    how = f"static, stride {probe['stride']}, order {programs.show(run.pick(order))}"
+    heading = f"{title}, {probe['tokens']:,} tokens of it: {probe['own_order']:.4f} bpb ({how})"
+    print(json.dumps(probe) if as_json else "\n".join([heading, *lines(probe)]))
+    draw(probe, picture := picture_path(run, "explain"))
+    print(f"the picture is {picture}", file=sys.stderr)
+
+
+def picture_path(run: Run, name: str) -> Path:
+    """NAME.png in a run's folder. Beside a checkpoint on its own, other files are the user's, so take a free name."""
+    path, numbers = run.path.with_name(f"{name}.png"), itertools.count(2)
+    while path.exists() and not path.with_name("ckpt.pt").exists():
+        path = path.with_name(f"{name}-{next(numbers)}.png")
+    return path
 
 
 def pair_likeness(probe: dict[str, Any]) -> np.ndarray:
@@ -26,11 +48,17 @@ def pair_likeness(probe: dict[str, Any]) -> np.ndarray:
 def lines(probe: dict[str, Any]) -> list[str]:
     own = probe["own_order"]
     harms = np.subtract(probe["permuted"], own)
+    by_depth = [
+        f"{bpb:.4f} at {depth}" + ("" if depth in probe["trained_depths"] else " (never trained)")
+        for depth, bpb in probe["by_depth"]
+    ]
     found = {
-        "by depth": ", ".join(f"{bpb:.4f} at {depth}" for depth, bpb in probe["by_depth"]),
+        "by depth": ", ".join(by_depth),
         "in random orders": f"{harms.mean():+.4f}, from {harms.min():+.4f} to {harms.max():+.4f}",
         "without each block": " ".join(f"{bpb - own:+.4f}" for bpb in probe["left_out"]),
     }
+    if probe["net_alone"] != own:
+        found["the net alone"] = f"{probe['net_alone']:.4f}, without its n-gram"
     if probe["by_members"]:
         found[f"ensemble of {len(probe['by_members'])}"] = f"{probe['by_members'][-1] - own:+.4f} (not static)"
     if len(pairs := pair_likeness(probe)):
@@ -49,7 +77,10 @@ def draw(probe: dict[str, Any], path: Path) -> None:
     own, blocks = probe["own_order"], range(len(probe["left_out"]))
 
     depth.plot(*zip(*probe["by_depth"], strict=True), "o-")
-    depth.set(title="The stack, looped", xlabel="block passes", ylabel="bits per byte")
+    if untrained := [point for point in probe["by_depth"] if point[0] not in probe["trained_depths"]]:
+        depth.plot(*zip(*untrained, strict=True), "C0o", mfc="white", label="never trained at this depth")
+        depth.legend()
+    depth.set(title="The blocks in fixed order, looped", xlabel="block passes", ylabel="bits per byte")
     orders.plot(sorted(probe["permuted"]), "o")
     orders.set(title="Random orders", xlabel="from best to worst (dashed: its own)", xticks=[])
     for ax in depth, orders:
@@ -80,7 +111,7 @@ def by_token(tokens: np.ndarray, bits: np.ndarray, tokenizer: Tokenizer) -> list
 
 
 def marked_up(pieces: list[tuple[str, float]]) -> str:
-    """The text, with the bits after each token. On a terminal, the dearer ones are redder."""
+    """The text, with the bits after each token. On a terminal, the costlier ones are redder."""
     coloured, parts = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), []
     for text, bits in pieces:
         text = CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

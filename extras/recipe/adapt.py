@@ -1,14 +1,14 @@
-"""Adaptive prediction, for evaluate.py --adapt: a model learns from the held-out text that it has already scored.
+"""Adaptive prediction, for evaluate.py --adapt: a model learns from the held-out text that it has already predicted.
 
 It does so in two ways. A neural cache recalls which tokens followed similar hidden states, and dynamic
-evaluation takes a gradient step on each stretch of text once that has been predicted. A model with an n-gram
+evaluation takes a gradient step on each segment of text once that has been predicted. A model with an n-gram
 has its training text at hand, and bytewise.py then adds a third.
 """
 
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from extras.recipe import bytewise, reuse
-from support import scoring
+from model import GPT
+from support import cli, scoring
+from support.cli import InputError
+from support.scoring import Span
 from support.tokenizer import Tokenizer
 
 CACHE_TOKENS = 65_536  # more than any play; beyond it, the oldest are forgotten
@@ -28,7 +31,7 @@ STRIDE = 128  # tokens between gradient steps, by default
 
 
 class Cache:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: GPT) -> None:
         self.keys = model.wte.weight.new_zeros(0, model.config.n_embd)
         self.next_tokens = torch.zeros(0, dtype=torch.long, device=self.keys.device)
 
@@ -45,7 +48,7 @@ class Cache:
 
 
 def predictions(
-    model: Any, tokens: np.ndarray, order: list[int] | None, spans: Iterable[tuple[int, int, int]]
+    model: GPT, tokens: np.ndarray, order: list[int] | None, spans: list[Span]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each of scoring.windows' spans, the distributions and the tokens that they predict. Only a copy learns."""
     model = copy.deepcopy(model).eval().requires_grad_(True)
@@ -56,16 +59,17 @@ def predictions(
     hidden: deque[Tensor] = deque(maxlen=1)
     model.norm.register_forward_hook(lambda _, args, output: hidden.append(output.detach()))
     last_logits = reuse.reader(model, order)
-    for start, first, end in spans:
+    for start, first, end in cli.progress(spans, "adapting"):
         window = torch.from_numpy(tokens[start:end].astype(np.int64)).to(model.wte.weight.device)
         idx, targets, n = window[None, :-1], window[first - start :], end - first
         logits = last_logits(idx, n)
         with torch.no_grad():
             probs = cache.mix(logits.softmax(dim=-1), hidden[0][0, -n:], targets)
         yield probs, targets
-        optimizer.zero_grad()
-        F.cross_entropy(logits, targets).backward()
-        optimizer.step()
+        if end < len(tokens):  # nothing comes after the last segment
+            optimizer.zero_grad()
+            F.cross_entropy(logits, targets).backward()
+            optimizer.step()
 
 
 def adaptive_bits(
@@ -78,13 +82,18 @@ def adaptive_bits(
     tokenizer: Tokenizer | None = None,
 ) -> np.ndarray:
     """Each token's bits, from a model that learns as it goes, and begins afresh at each of `starts`."""
-    bits = np.zeros(len(tokens), np.float32)
-    speller = bytewise.Speller(tokenizer.by_id, model.ngram.tokens) if tokenizer and model.ngram else None
+    scoring.refuse_leak(model, tokens, order)
+    block_size = model.config.block_size
+    context = context or block_size
+    if context > block_size and not (reuse.holds(model, order) and model.pointer):
+        raise InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
+    bits, ngram = np.zeros(len(tokens), np.float32), getattr(model, "ngram", None)
+    speller = bytewise.Speller(tokenizer.by_id, ngram.tokens) if tokenizer and ngram else None
     for start, end in itertools.pairwise([*starts, len(tokens)]):
         done = max(start, 1)
-        work = tokens[done - 1 : end]  # one token of the last work, so that this one's first is scored too
-        spans = scoring.spans(model, order, len(work), stride, context)
-        predicted = predictions(model, work, order, spans)
+        work = tokens[done - 1 : end]  # one token of the last work, so that this one's first is predicted too
+        spans = list(scoring.windows(len(work), min(context, block_size), stride))
+        predicted = predictions(model, work, order, reuse.widened(spans, context, block_size))
         if speller:
             bits[done:end] = speller.bits(work, (probs for probs, _ in predicted))
             continue
@@ -92,3 +101,13 @@ def adaptive_bits(
             bits[done : done + len(targets)] = -probs.gather(1, targets[:, None])[:, 0].log2().cpu().numpy()
             done += len(targets)
     return bits
+
+
+def bits_and_net_bits(model: Any, *args: Any) -> np.ndarray:
+    """adaptive_bits as one row. With an n-gram, a second row has the bits of the net when it adapts alone."""
+    rows = [adaptive_bits(model, *args)]
+    if getattr(model, "ngram", None):
+        net = copy.deepcopy(model)
+        net.ngram = None
+        rows.append(adaptive_bits(net, *args))
+    return np.stack(rows)

@@ -114,9 +114,16 @@ class Mixer:
         self.hidden = ((2 * torch.rand(inputs + 1, _WIDTH, generator=rng) - 1) / math.sqrt(inputs)).requires_grad_()
         self.out = torch.zeros(inputs + 1 + _WIDTH, requires_grad=True)
         self.optimizer, self.steps = torch.optim.Adam([self.hidden, self.out], betas=(0.8, 0.99), fused=True), 0
+        self.last_loss: Tensor | None = None
 
     def bits(self, mass: Tensor, counts: Tensor, lengths: Tensor, chosen: Tensor) -> np.ndarray:
-        """Score N choices, and then learn from them. `mass` (N, 257) is the model's, and `counts` (N, kinds, 256)."""
+        """Learn from the last call, and score N choices. `mass` is the model's (N, 257); `counts` (N, kinds, 256)."""
+        if self.last_loss is not None:
+            self.optimizer.param_groups[0]["lr"] = _RATE / math.sqrt(1 + self.steps / _RATE_STEPS)
+            self.optimizer.zero_grad()
+            self.last_loss.backward()
+            self.optimizer.step()
+            self.steps += 1
         logits = (mass / mass.sum(-1, keepdim=True)).log()
         rows, choices = mass.nonzero().T
         ending = counts @ (mass[:, :_END, None] == 0).float()  # a byte that cannot go on this token speaks for its end
@@ -126,9 +133,5 @@ class Mixer:
         corrections = torch.cat([x, F.relu(x @ self.hidden)], dim=-1) @ self.out
         logits = logits.index_put((rows, choices), corrections, accumulate=True)
         nats = F.cross_entropy(logits, chosen.long(), reduction="none")
-        self.optimizer.param_groups[0]["lr"] = _RATE / math.sqrt(1 + self.steps / _RATE_STEPS)
-        self.optimizer.zero_grad()
-        nats.sum().backward()
-        self.optimizer.step()
-        self.steps += 1
+        self.last_loss = nats.sum()
         return nats.detach().numpy() / math.log(2)

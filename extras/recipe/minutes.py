@@ -1,132 +1,133 @@
 """Fit a run into --minutes: time this machine, and plan the steps."""
 
+from __future__ import annotations
+
 import bisect
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 import programs
-from programs import Order
-from settings import Config, left_to_the_clock
-from support import costs, hardware, ranks, scoring, start
+from extras.analysis.speed import clock, step_flops
+from extras.recipe.ngram import Ngram
+from settings import TIMED_KEYS, Config, resolve
+from support import ranks, scoring, start
 from support.cli import InputError, say
-from support.dataset import spread
-from support.journal import TRAIN_SAMPLE, Stats, extra_scorings
+from support.journal import Stats
+from support.validation import Validation, evaluated_steps
 
-_TIMING_SHARE, _SCORING_SHARE = 0.03, 0.05  # of the minutes
-_SPEED_SHARE = 0.004  # for a first, rough timing
-_UNTIMED_SECONDS = 6  # to start Python, draw the curves and exit
-_COMPILING_PAYS = 240  # seconds of eager training, from which on a cold compile makes up for its own time
+if TYPE_CHECKING:
+    from train import Training
 
-Fit = Callable[[Any, int], None]
+# Shares of the minutes: for the speed probe, for timing the real model's steps, and for evaluations during training.
+_PROBE_SHARE, _TIMING_SHARE, _EVALUATION_SHARE = 0.004, 0.03, 0.05
+_UNTIMED_SECONDS = 8  # to start Python, save, draw the curves, sample and exit
+_COMPILING_PAYS_MINUTES = 4  # in a shorter run, compiling takes more time than it saves
+_TIMED_WINDOWS = 40  # of val, at least, in timing the final evaluation
+
+Fit = Callable[["Training", int], None]
+
+
+def left_to_the_clock(cfg: Config, files: list[Path], flags: dict[str, Any]) -> list[str]:
+    """The options that depend on the machine: the steps, and whatever the config files make of its speed."""
+    if not cfg.minutes:
+        return []
+    slow, fast = (asdict(resolve(files, flags | {"speed": cfg.speed or speed})) for speed in (1e-9, 1e9))
+    sized = [name for name in slow if slow[name] != fast[name]]
+    return [name for name in TIMED_KEYS if name not in flags] + ([] if sized == ["speed"] else sized)
 
 
 def plan(
-    cfg: Config,
-    files: list[Path],
-    given: dict[str, Any],
-    stats: Stats,
-    early: bool,
-    build: Callable[[Config], Any],
-    fit: Fit,
+    cfg: Config, files: list[Path], flags: dict[str, Any], stats: Stats, build: Callable[[Config], Training], fit: Fit
 ) -> Config:
-    """The config, with the steps that fill the time left. `build` makes a train.Training, and `fit` is train.fit."""
-    budget, stats.by_clock, sizing = 60 * cfg.minutes, left_to_the_clock(cfg, files, given), {}
+    """The config, with the steps that fill the time left. The models that are timed here are thrown away."""
+    budget_seconds, chosen = 60 * cfg.minutes, dict[str, Any]()
+    stats.by_clock = left_to_the_clock(cfg, files, flags)
     if "speed" in stats.by_clock:  # time the model that the files ask for without it, and then ask them again
-        sizing = {"speed": ranks.leaders(_speed(build(replace(cfg, compile=False)), fit, _SPEED_SHARE * budget))}
-        cfg, _ = start.configure(files, given | sizing)
-    training = build(replace(cfg, compile=False))
-    most = math.ceil(cfg.max_epochs * training.steps_per_epoch()) or 2**31
-    compiling = given.get("compile", cfg.compile and _compiling_pays(training, fit, budget, most))
-    if compiling:
-        del training  # its memory is needed
-        training = build(cfg)
-    step = _step_seconds(training, fit, _TIMING_SHARE * budget)
-    each, ending = _scoring_seconds(training)
-    left = budget - (time.perf_counter() - stats.since[0]) - ending - _UNTIMED_SECONDS
-    intervals = max(1, min(cfg.max_iters // cfg.eval_interval, int(_SCORING_SHARE * budget / each)))
+        say("measuring this machine's speed, to size the model")
+        probe_seconds = _PROBE_SHARE * budget_seconds
+        chosen["speed"] = ranks.leaders(_speed(build(replace(cfg, compile=False)), fit, probe_seconds))
+        cfg, _ = start.configure(files, flags | chosen)
+    chosen["compile"] = cfg.compile = flags.get("compile", cfg.compile and cfg.minutes >= _COMPILING_PAYS_MINUTES)
+
+    training = build(cfg)
+    say(f"timing a few steps and an evaluation, to fit the run into {cfg.minutes:g} minutes")
+    step_seconds = _step_seconds(training, fit, _TIMING_SHARE * budget_seconds)
+    eval_seconds, final_seconds = _evaluation_seconds(training)
+    left_seconds = budget_seconds - (time.perf_counter() - stats.since[0]) - final_seconds - _UNTIMED_SECONDS
+    affordable = int(_EVALUATION_SHARE * budget_seconds / eval_seconds)
+    intervals = max(1, min(cfg.max_iters // cfg.eval_interval, affordable))
 
     def schedule(steps: int) -> dict[str, Any]:
-        keys = {
+        scaled = {
             "warmup_iters": cfg.warmup_iters * steps // cfg.max_iters,
             "eval_interval": math.ceil(steps / intervals),
         }
-        return {"max_iters": steps} | {name: given.get(name, value) for name, value in keys.items()}
+        return {"max_iters": steps} | {name: flags.get(name, value) for name, value in scaled.items()}
 
     def seconds(steps: int) -> float:
-        planned = replace(cfg, **schedule(steps))
-        count = (steps - 1) // planned.eval_interval + len(extra_scorings(planned, training.steps_per_epoch(), early))
-        return steps * step + count * each
+        evaluations = evaluated_steps(replace(cfg, **schedule(steps)), training.steps_per_epoch())
+        return steps * step_seconds + len(evaluations) * eval_seconds
 
-    keys = ranks.leaders(schedule(bisect.bisect(range(1, most + 1), left, key=seconds)) | {"compile": compiling})
-    if keys["max_iters"] == 0:
-        needed = (budget - left + seconds(1)) / 60
-        raise InputError(f"starting and scoring alone take {needed:.1f} minutes here; give more, or a smaller model")
-    say("to repeat this run exactly, add " + " ".join(f"--{name}={value}" for name, value in (sizing | keys).items()))
-    return replace(cfg, **keys)
+    most_steps = int(budget_seconds / step_seconds)
+    if cfg.max_epochs:
+        most_steps = min(most_steps, math.ceil(cfg.max_epochs * training.steps_per_epoch()))
+    steps = ranks.leaders(bisect.bisect(range(1, most_steps + 1), left_seconds, key=seconds))
+    if steps == 0:
+        needed = (budget_seconds - left_seconds + seconds(1)) / 60
+        raise InputError(f"starting and evaluating alone take {needed:.1f} minutes here; give more, or a smaller model")
+    chosen |= ranks.leaders(schedule(steps))
+    # Only a CPU computes the same numbers every time.
+    how = "this run exactly" if training.device.type == "cpu" else "this run's model size and schedule"
+    say(f"to repeat {how}, add " + " ".join(f"--{name}={value}" for name, value in chosen.items()))
+    return replace(cfg, **chosen)
 
 
-def _speed(eager: Any, fit: Fit, seconds: float) -> float:
+def _speed(eager: Training, fit: Fit, seconds: float) -> float:
     """GFLOP/s, to the nearest factor of 1.26, so that a little noise does not change the model."""
-    flops = costs.step_flops(eager.cfg, float(np.mean(programs.depths(eager.cfg))), eager.data.tokenizer.vocab_size)
-    return float(f"{10 ** round(math.log10(flops / 1e9 / _step_seconds(eager, fit, seconds)), 1):.2g}")
+    flops = step_flops(eager.cfg, float(np.mean(programs.depths(eager.cfg))), eager.data.tokenizer.vocab_size)
+    gflops = flops / 1e9 / _step_seconds(eager, fit, seconds)
+    return float(f"{10 ** round(math.log10(gflops), 1):.2g}")
 
 
-def _compiling_pays(eager: Any, fit: Fit, budget: float, most_steps: int) -> bool:
-    if budget < _COMPILING_PAYS or not eager.cfg.max_epochs:
-        return budget >= _COMPILING_PAYS
-    return ranks.any_says(most_steps * _step_seconds(eager, fit, 0) >= _COMPILING_PAYS, eager.device)
-
-
-def _step_seconds(training: Any, fit: Fit, seconds: float) -> float:
-    """The mean time of a step, over about that many seconds. This spoils the training's weights."""
-    cfg, times, depths = training.cfg, list[float](), programs.depths(training.cfg)
-    mean = float(np.mean(depths))
-    depth = max(1, round(mean))
-    if len(set(depths)) > 1:  # a few draws would be too deep or too shallow
-        training.cfg = replace(cfg, program="shuffle", min_depth=depth, max_depth=depth)
-    while len(times) < 2 or ranks.any_says(sum(times[1:]) < seconds, training.device):
-        began = hardware.clock(training.device)
+def _step_seconds(training: Training, fit: Fit, seconds: float) -> float:
+    """The mean time of a step, measured over about that many seconds."""
+    fit(training, 1)  # this one compiles
+    began, first_passes = clock(training.device), training.block_passes
+    while training.steps == 1 or ranks.any_says(clock(training.device) - began < seconds, training.device):
         fit(training, training.steps + 1)
-        times.append(hardware.clock(training.device) - began)
-    training.cfg = cfg
-    return float(np.mean(times[1:])) * (mean + 1) / (depth + 1)  # the first one compiles; the head is like a block
+    steps, passes = training.steps - 1, training.cfg.passes()
+    timed_depth = (training.block_passes - first_passes) / steps / passes
+    # These few orders may be deeper or shallower than the run's. The head costs about as much as one block.
+    correction = (np.mean(programs.depths(training.cfg)) + 1) / (timed_depth + 1)
+    return float((clock(training.device) - began) / steps * correction)
 
 
-@torch.no_grad()
-def _scoring_seconds(training: Any) -> tuple[float, float]:
-    """The time of one scoring during training, and of all those at its end."""
+def _evaluation_seconds(training: Training) -> tuple[float, float]:
+    """The time of one evaluation during training, and of all that happens outside the training loop."""
     cfg, model, val = training.cfg, training.ema, training.data.tokens("val")
-    sampled, of_train = min(len(val), cfg.eval_tokens), min(len(training.tokens()), TRAIN_SAMPLE)
-
-    def token_seconds(order: Order) -> float:
-        tokens, clock = spread(val, 2 * scoring.BATCH_TOKENS[training.device.type] + 1), time.perf_counter()
-        scoring.token_bits(model, tokens, order, cfg.block_size)
-        return (time.perf_counter() - clock) / len(tokens)
-
-    token_seconds([])  # the first one finds its memory
-    during, stacks = ([token_seconds(o) for o in some] for some in (programs.to_score(cfg), programs.candidates(cfg)))
-    choosing = sum(token_seconds(order) for order in programs.at_the_end(cfg) if programs.to_score(cfg) != [order])
-    stride, token = scoring.report_stride(cfg), float(np.mean(stacks))
-    context = min(cfg.eval_context or cfg.block_size, cfg.block_size)
-    overlapping = token * context / stride
-    reporting = token if scoring.overlap_is_free(model, stride, context) else overlapping
-    if (seen := min(cfg.eval_context, len(val))) > cfg.block_size:  # a state is computed once, and compared with many
-        seen -= seen**2 // (2 * len(val))  # on average, since the first tokens have fewer behind them
-        idx, clock = torch.zeros(1, seen, dtype=torch.long, device=training.device), time.perf_counter()
-        model.predict(model.wte(idx), idx, stride).sum().item()
-        reporting = token + (time.perf_counter() - clock) / stride
     fine_tuning = cfg.init_from != "scratch"
-    if fine_tuning:  # every score of val is then as the reported one
-        sampled = round(sampled * reporting / token)
-    each, report = sum(during) * sampled + during[0] * of_train, reporting * len(val) + overlapping * of_train
-    ending = choosing * sampled + report + (each + report if fine_tuning else 0)  # the parent is scored too
+    validation = Validation(cfg, training.data, programs.candidates(cfg)[0] if fine_tuning else None)
+    times = [time.perf_counter()]
+    if cfg.ngram:
+        model.ngram = Ngram(model.config.vocab_size, cfg.ngram, [training.tokens()]).to(training.device)
+    times.append(time.perf_counter())
+    order, _ = validation.during_training(model)
+    times.append(time.perf_counter())
+    stride, context = scoring.report_stride(cfg), scoring.report_context(cfg, model, order)
+    part = val[: max(_TIMED_WINDOWS * stride, len(val) // 20)]
+    scoring.bits_and_net_bits(model, part, order, stride, context, check=False)
+    times.append(time.perf_counter())
+    counting_seconds, eval_seconds, part_seconds = np.diff(times)
+
+    result_seconds = part_seconds * len(val) / len(part) + eval_seconds  # the sample of train takes about the latter
     if scoring.compares_with_post(cfg.dataset, cfg.block_size, training.data.meta["val_bytes"]):
-        ending += token * (len(val) + of_train)
-    return each, ending
+        result_seconds += eval_seconds * len(val) / (len(validation.val) + len(validation.train))
+    ordering_seconds = eval_seconds * (len(validation.looped) - 1)
+    parent_seconds = counting_seconds + result_seconds + eval_seconds if fine_tuning else 0
+    return eval_seconds, counting_seconds + ordering_seconds + result_seconds + parent_seconds

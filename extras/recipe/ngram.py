@@ -1,85 +1,129 @@
-"""An interpolated Kneser-Ney n-gram of the training text, which the key `ngram` mixes into scores and samples."""
+"""An interpolated Kneser-Ney n-gram of the training text, which the option `ngram` mixes into a model's predictions."""
+
+import sys
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
+from extras.corpus import lineage
 from support.dataset import spread
+from support.migrate import Stored
 
-_MOST_TOKENS = 2**21  # that are counted, from across the text; a checkpoint holds them, for --adapt too
+_MOST_TOKENS = 2**21  # that are counted of each text, from across it
 _LEAST_DISCOUNT = 0.1  # so that no token is ruled out
 _SHARPENING = 1 / 6  # of the share: the mean of two distributions is flatter than the text
 _BITS = 16  # of a token. An n-gram is one uint64 that ends in its last token, so n is at most 4.
+_NO_CONTEXT = 2**62  # above any real one
+
+
+def mix_in(model: Any, texts: list[Stored], roots: list[Path], name: Path) -> bool:
+    """Give the model the n-gram of the texts that it trained on. If one cannot be found, say so, and give it none."""
+    counted = []
+    for text in (text for text in texts if text.get("counted")):
+        if (tokens := lineage.arrays(text, roots).get("tokens")) is None:
+            print(
+                f"note: {name} is used with its net alone. Its n-gram is counted from the training text, which a "
+                f"checkpoint does not hold. To get the n-gram back, {lineage.how_to_restore(text, name)}",
+                file=sys.stderr,
+            )
+            model.ngram = None
+            return False
+        counted.append(tokens)
+    model.ngram = Ngram(model.config.vocab_size, model.config.ngram, counted).to(model.wte.weight.device)
+    return True
 
 
 def _pack(tokens: np.ndarray, n: int) -> np.ndarray:
     """The n tokens that end at each place, with zeros before the first."""
-    padded = np.pad(tokens.astype(np.uint64), [(0, 0)] * (tokens.ndim - 1) + [(n - 1, 0)])
-    return sliding_window_view(padded, n, axis=-1) @ 2 ** (_BITS * np.arange(n, dtype=np.uint64)[::-1])
+    padded = np.pad(tokens.astype(np.uint64), (n - 1, 0))
+    return sliding_window_view(padded, n) @ 2 ** (_BITS * np.arange(n, dtype=np.uint64)[::-1])
 
 
-class Level:
-    """The distinct n-grams of one length, sorted, so that those of one context stand together."""
+def _passages(tokens: np.ndarray) -> np.ndarray:
+    """A hash of the 8 tokens that end at each place."""
+    grams = _pack(tokens, 4)
+    return grams * np.uint64(0x9E3779B97F4A7C15) + np.roll(grams, 4)
 
-    def __init__(self, grams: np.ndarray) -> None:
-        self.grams, counts = np.unique(grams, return_counts=True)
-        self.contexts, self.before = self.grams >> _BITS, np.append(0, counts.cumsum())
+
+class Level(nn.Module):
+    """The n-grams of one length, sorted, so that the tokens which followed one context stand together."""
+
+    contexts: Tensor  # this and the next three have an entry for each context, and a last one for any other
+    sizes: Tensor  # how many different tokens followed it
+    ends: Tensor  # where those end in `followers`
+    backoff: Tensor  # the probability that it leaves to shorter contexts
+    followers: Tensor
+    probs: Tensor
+
+    def __init__(self, grams: np.ndarray, counts: np.ndarray) -> None:
+        super().__init__()
         # Chen and Goodman's three discounts: for n-grams that were seen once, twice, and more often.
         times, seen = np.arange(1, 4), 1 + np.bincount(counts, minlength=5)[1:5]
         discounts = times - (times + 1) * seen[0] / (seen[0] + 2 * seen[1]) * seen[1:] / seen[:-1]
-        self.kept = counts - discounts.clip(_LEAST_DISCOUNT)[counts.clip(max=3) - 1]
+        kept = counts - discounts.clip(_LEAST_DISCOUNT)[counts.clip(max=3) - 1]
+        contexts, owner, sizes = np.unique(grams >> _BITS, return_inverse=True, return_counts=True)
+        probs = kept / np.bincount(owner, counts)[owner]
+        tables = {
+            "contexts": np.append(contexts.astype(np.int64), _NO_CONTEXT),
+            "sizes": np.append(sizes, 0),
+            "ends": np.append(sizes.cumsum(), 0),
+            "backoff": np.append(1 - np.bincount(owner, probs), 1).astype(np.float32),
+            "followers": (grams % 2**_BITS).astype(np.int64),
+            "probs": probs.astype(np.float32),
+        }
+        for name, table in tables.items():  # they move to the model's device, and stay out of its checkpoint
+            self.register_buffer(name, torch.from_numpy(table), persistent=False)
 
-    def shares(self, contexts: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def shares(self, contexts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(row, token, probability) for all that followed each context. This takes that much from its weight."""
-        start, end = (self.contexts.searchsorted(contexts, side) for side in ("left", "right"))
-        rows = np.repeat(np.arange(len(contexts)), end - start)
-        at = np.arange(len(rows)) + (end - (end - start).cumsum())[rows]
-        each = weights / np.maximum(1, self.before[end] - self.before[start])
-        probs = each[rows] * self.kept[at]
-        weights -= np.bincount(rows, probs, len(weights))
-        return rows, (self.grams[at] % 2**_BITS).astype(np.int64), probs
+        at = torch.searchsorted(self.contexts, contexts)
+        at = at.where(self.contexts[at] == contexts, -1)
+        sizes = self.sizes[at]
+        rows = torch.repeat_interleave(sizes)
+        entries = torch.arange(len(rows), device=rows.device) + (self.ends[at] - sizes.cumsum(0))[rows]
+        probs = weights[rows] * self.probs[entries]
+        weights *= self.backoff[at]
+        return rows, self.followers[entries], probs
 
 
 class Ngram(nn.Module):
-    def __init__(self, vocab_size: int, share: float, n: int = 4) -> None:
+    unigram: Tensor
+
+    def __init__(self, vocab_size: int, share: float, texts: list[np.ndarray], n: int = 4) -> None:
         super().__init__()
-        self.vocab_size, self.share, self.n = vocab_size, share, n
-        self.set_extra_state(torch.zeros(0, dtype=torch.int16))
-
-    def count(self, tokens: np.ndarray) -> None:
-        self.set_extra_state(torch.from_numpy(spread(tokens, _MOST_TOKENS).astype(np.int16)))
-
-    def get_extra_state(self) -> Tensor:
-        return torch.from_numpy(self.tokens.view(np.int16))
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """A shorter n-gram counts once for each token that it has been seen to follow."""
-        self.tokens = state.cpu().numpy().view(np.uint16)
-        self.levels = [Level(_pack(self.tokens, self.n)[self.n - 1 :] if len(state) else np.zeros(0, np.uint64))]
-        for n in range(self.n - 1, 0, -1):
-            self.levels.insert(0, Level(self.levels[0].grams % 2 ** (_BITS * n)))
-        _, tokens, probs = self.levels[0].shares(np.zeros(1, np.uint64), rest := np.ones(1))
-        self.unigram = torch.from_numpy(np.bincount(tokens, probs, self.vocab_size) + rest / self.vocab_size)
+        self.share = share
+        self.tokens, *earlier = (spread(text, _MOST_TOKENS) for text in reversed(texts))
+        for text in earlier:  # a text that has grown holds its earlier self, and those passages should count once
+            self.tokens = np.concatenate([text[~np.isin(_passages(text), _passages(self.tokens))], self.tokens])
+        grams, levels = _pack(self.tokens, n)[n - 1 :], []
+        for length in range(n, 0, -1):  # a shorter n-gram counts once for each token that it has been seen to follow
+            grams, counts = np.unique(grams % 2 ** (_BITS * length) if length < n else grams, return_counts=True)
+            levels.append(Level(grams, counts))
+        self.levels: Any = nn.ModuleList(levels[:-1])  # from the longest context to the shortest
+        _, tokens, probs = levels[-1].shares(torch.zeros(1, dtype=torch.long), rest := torch.ones(1))
+        self.register_buffer("unigram", torch.bincount(tokens, probs, vocab_size) + rest / vocab_size, persistent=False)
 
     def probs(self, idx: Tensor, last: int) -> Tensor:
         """The next token's distribution (B, last, vocab_size) at each of the last positions."""
-        tokens = idx.cpu().numpy()
-        behind = np.tile(np.arange(1, idx.size(1) + 1)[-last:], len(idx))
-        weights, parts = np.ones(len(behind)), []
-        for n in range(self.n - 1, 0, -1):  # the context's length
-            contexts = _pack(tokens, n)[:, -last:].flatten()
-            contexts[behind < n] = 2**63  # which is no context
-            parts.append(self.levels[n].shares(contexts, weights))
-        rows, followers, shares = (torch.from_numpy(np.concatenate(part)) for part in zip(*parts, strict=True))
-        probs = torch.from_numpy(weights).float().to(idx.device)[:, None] * self.unigram.float().to(idx.device)
-        places = (rows * self.vocab_size + followers).to(idx.device)
-        return probs.view(-1).index_add_(0, places, shares.float().to(idx.device)).view(len(idx), last, -1)
+        # The contexts of 1, 2 and 3 tokens that end at each position. They are negative where the text is too short.
+        contexts, parts = [idx], []
+        while len(contexts) < len(self.levels):
+            contexts.append(F.pad(contexts[-1], (1, -1), value=-1) * 2**_BITS + idx)
+        weights = self.unigram.new_ones(len(idx) * last)
+        for level, context in zip(self.levels, reversed(contexts), strict=True):
+            parts.append(level.shares(context[:, -last:].flatten().contiguous(), weights))
+        probs = weights[:, None] * self.unigram
+        for rows, tokens, shares in parts:
+            probs[rows, tokens] += shares
+        return probs.view(len(idx), last, -1)
 
     def forward(self, logits: Tensor, idx: Tensor) -> Tensor:
-        """The logits of the mixture. In training the net is left to itself, since the n-gram knows train by heart."""
-        if self.training:
-            return logits
-        net, counted = (logits.log_softmax(-1) / 2).exp(), self.probs(idx, logits.size(1)).sqrt_().type_as(logits)
-        roots = net.lerp(counted, self.share)  # a mean of square roots favours the tokens that both expect
-        return 2 * (1 + _SHARPENING * self.share) * roots.log()
+        """The logits of the mixture: a mean of square roots, which favours the tokens that both expect."""
+        net_roots = (logits.log_softmax(-1) / 2).exp()
+        ngram_roots = self.probs(idx, logits.size(1)).sqrt_().type_as(logits)
+        return 2 * (1 + _SHARPENING * self.share) * net_roots.lerp(ngram_roots, self.share).log()

@@ -1,65 +1,82 @@
 """Move along a text without computing every state again: for long contexts, --adapt and sampling.
 
 Under an attention `window`, a state depends on so few tokens that only those need to go through the blocks. The
-earlier states are kept, for the pointer.
+earlier states are kept, for the pointer. An edit to the model may break this, so `holds` checks it before each use.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from support import cli
+from support.scoring import Span
+
 _TRIED_TOKENS = 8
+_ROUNDING = 1e-2  # by which a logit may differ when it is computed in other shapes; TF32 alone accounts for 2e-3
+_FEW_WINDOWS = 32  # too few to repay the check
+_SHORT_STRIDE = 64  # tokens; too few for a forward pass of their own
+_LONGEST_LOOP = 64  # tokens
+
+# From a context (1, T), and how many of its tokens are new since the last call, to the logits of those tokens.
+Reader = Callable[[Tensor, int], Tensor]
 
 
 class Kept:
-    """The trunk's states for the context so far. GPT.forward takes this, and `new` says how far it has moved on.
+    """The trunk's states for the context so far. `new` says how many tokens the context has moved on by.
 
     When the context slides, its first states still reflect tokens that have left it, unless `forget` is set.
     """
 
-    def __init__(self, model: Any, order: Sequence[int] | None, forget: bool = False) -> None:
-        config = model.config
-        depth = config.n_layer if order is None else len(order)
-        self.reach = depth * (config.window + 1) if config.window else config.block_size
+    def __init__(self, model: Any, order: Sequence[int] | None, forget: bool) -> None:
+        config, depth = model.config, len(model.order if order is None else order)
+        self.reach = depth * (config.window + 1) if config.window else config.block_size  # tokens behind a state
         self.block_size, self.forget, self.new = config.block_size, forget, 0
         self.states = model.wte.weight.new_zeros(1, 0, config.n_embd)
 
-    def extend(self, trunk: Callable[..., Tensor], x: Tensor, order: Sequence[int] | None) -> Tensor:
-        """What trunk(x, order) would give."""
+    def extend(self, trunk: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """What trunk(x) would give."""
         T, n = x.size(1), self.new
-        stale = self.reach + 1 if self.forget and self.states.size(1) + n > T else 0
+        slid = self.states.size(1) + n > T
+        stale = self.reach + 1 if self.forget and slid else 0
         if stale + n >= T:
-            self.states = trunk(x, order)
+            self.states = trunk(x)
             return self.states
-        new = trunk(x[:, -min(self.reach + n, self.block_size) :], order)[:, -n:]
+        new = trunk(x[:, -min(self.reach + n, self.block_size) :])[:, -n:]
         self.states = torch.cat([self.states.detach(), new], dim=1)[:, -T:]
         if stale:
-            self.states[:, :stale] = trunk(x[:, :stale], order)
+            self.states[:, :stale] = trunk(x[:, :stale])
         return self.states
 
 
-def reader(model: Any, order: Sequence[int] | None, forget: bool = False) -> Callable[[Tensor, int], Tensor]:
-    """From a context (1, T), and how many of its tokens are new since the last call, to those tokens' logits."""
+def reader(model: Any, order: Sequence[int] | None, forget: bool = False) -> Reader:
+    """One that reuses states if the model allows it, and otherwise a plain one."""
     if holds(model, order):
         return _reusing(model, order, forget)
     return lambda idx, new: model(idx, order=order)[0][0, -new:]
 
 
-def _reusing(model: Any, order: Sequence[int] | None, forget: bool) -> Callable[[Tensor, int], Tensor]:
+def _reusing(model: Any, order: Sequence[int] | None, forget: bool) -> Reader:
     kept = Kept(model, order, forget)
 
     def logits(idx: Tensor, new: int) -> Tensor:
-        kept.new = new
-        return model(idx, order=order, kept=kept)[0][0]
+        kept.new, model.kept = new, kept
+        try:
+            return model(idx, order=order)[0][0]
+        finally:
+            model.kept = None
 
     return logits
 
 
 @torch.no_grad()
 def holds(model: Any, order: Sequence[int] | None) -> bool:
-    """Whether kept states give the plain logits, in a context that grows and then slides. An edit may undo that."""
+    """Whether kept states give the plain logits, in a context that grows and then slides."""
+    if not hasattr(model, "kept"):  # the post's GPT
+        return False
     T, device = model.config.block_size, model.wte.weight.device
     n = max(1, min(_TRIED_TOKENS, T // 4))
     idx = torch.randint(min(T, model.config.vocab_size), (1, T + n), generator=torch.Generator().manual_seed(0))
@@ -68,8 +85,63 @@ def holds(model: Any, order: Sequence[int] | None) -> bool:
         for start, end, new in (0, T - n, T - n), (0, T, n), (n, T + n, n):
             context = idx[:, start:end].to(device)
             short, plain = logits(context, new), model(context, order=order)[0][0, -new:]
-            if short.shape != plain.shape or not torch.allclose(short, plain, atol=1e-3, rtol=0):
+            if short.shape != plain.shape or not torch.allclose(short, plain, atol=_ROUNDING, rtol=0):
                 return False
     except (RuntimeError, TypeError):
         return False
     return True
+
+
+def widened(spans: list[Span], context: int, block_size: int) -> list[Span]:
+    """Beyond block_size, each window reaches further back, for the pointer alone."""
+    if context <= block_size:
+        return spans
+    return [(max(0, end - 1 - context), first, end) for _, first, end in spans]
+
+
+def predictions(
+    model: Any, tokens: np.ndarray, order: Sequence[int] | None, spans: list[Span], context: int
+) -> Iterator[tuple[Tensor, Tensor]] | None:
+    """Each window's logits and targets, with each state computed once. None where that is slower, or not valid."""
+    config, device = model.config, model.wte.weight.device
+    beyond = context > config.block_size
+    if beyond:
+        wanted = model.pointer is not None
+    else:  # under a window, a CPU gains more by skipping the overlap than by batching
+        stride = spans[1][0] if len(spans) > _FEW_WINDOWS else 0
+        wanted = device.type == "cpu" and config.window and max(config.window, _SHORT_STRIDE) < stride < context
+    if not (wanted and holds(model, order)):
+        return None
+    last_logits = _reusing(model, order, forget=not beyond)
+    text = torch.from_numpy(tokens.astype(np.int64)).to(device)
+    return (
+        (last_logits(text[None, start : end - 1], end - first), text[first:end])
+        for start, first, end in cli.progress(widened(spans, context, config.block_size), "evaluating")
+    )
+
+
+def sampler(model: Any, order: Sequence[int] | None, break_loops: bool) -> Callable[[list[int], Tensor], Tensor]:
+    """From all tokens so far, and the last block_size of them as a tensor, to the logits of the new ones."""
+    last_logits, read = reader(model, order, forget=True), 0
+
+    def logits(tokens: list[int], idx: Tensor) -> Tensor:
+        nonlocal read
+        new, read = min(len(tokens) - read, idx.size(1)), len(tokens)
+        with _without_votes(model, idx, _looping(tokens) if break_loops else []):
+            return last_logits(idx, new)
+
+    return logits
+
+
+def _looping(tokens: list[int]) -> list[int]:
+    """The tokens that would go on with a word or phrase that has just come twice running."""
+    lengths = range(1, min(_LONGEST_LOOP, len(tokens) // 2) + 1)
+    return [tokens[-n] for n in lengths if tokens[-n:] == tokens[-2 * n : -n]]
+
+
+def _without_votes(model: Any, context: Tensor, tokens: list[int]) -> contextlib.AbstractContextManager:
+    """Keep the pointer from voting for these tokens. It feeds on its own output: each repeat is a vote for the next."""
+    if model.pointer is None or not tokens:
+        return contextlib.nullcontext()
+    silenced = torch.isin(context, context.new_tensor(tokens))
+    return model.pointer.register_forward_hook(lambda _, args, votes: votes.masked_fill(silenced, 0))

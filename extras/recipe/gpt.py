@@ -1,0 +1,82 @@
+"""The tuned recipe's model: the post's GPT, plus a pointer, an attention window, mixing and a richer embedding.
+
+Each method calls the one that it overrides, with any arguments that you have added, so an edit to model.py reaches it.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extras.recipe import additions, reuse
+from extras.recipe.ngram import Ngram
+from model import GPT
+from programs import Order
+from support.scoring import Span
+
+
+class RecipeGPT(GPT):
+    config: Any  # a GPTConfig that also has the recipe's options
+
+    def __init__(self, config: Any, spellings: list[bytes]) -> None:
+        """`spellings` holds each token's bytes."""
+        super().__init__(config)
+        self.pointer = additions.Pointer(config) if config.pointer else None
+        if config.spelling or config.bigrams:
+            self.wte: Any = additions.RichEmbedding(config, self.wte.weight, spellings)
+        attend_nearby = functools.partial(additions.attend_nearby, window=config.window)
+        block: Any
+        for block in self.blocks:
+            if config.window:
+                block.attn.attend = attend_nearby
+            if config.mix_previous:  # as hooks on the two norms, so that Block.forward stays as it is
+                block.attn_mix = additions.MixPrevious(config.n_embd)
+                block.mlp_mix = additions.MixPrevious(config.n_embd)
+                block.attn_norm.register_forward_hook(block.attn_mix.after_norm)
+                block.mlp_norm.register_forward_hook(block.mlp_mix.after_norm)
+        self.ngram: Ngram | None = None  # ngram.mix_in gives one to a model that is evaluated; training never uses it
+        self.kept: reuse.Kept | None = None  # set only during a call that reuses states
+        self.net_beside = False
+
+    def forward(self, idx: Tensor, targets: Tensor | None = None, *args: Any, **options: Any) -> Any:
+        logits, loss = super().forward(idx, targets, *args, **options)
+        if self.ngram is None or self.training:
+            return logits, loss
+        mixed = self.ngram(logits, torch.atleast_2d(idx))
+        if self.net_beside:
+            return torch.stack([mixed, logits], dim=2), None
+        return mixed, None if targets is None else self.loss(mixed, targets)
+
+    def trunk(self, x: Tensor, *args: Any, **options: Any) -> Tensor:
+        plain = super().trunk
+        if self.kept is None:
+            return plain(x, *args, **options)
+        return self.kept.extend(lambda part: plain(part, *args, **options), x)
+
+    def predict(self, x: Tensor, idx: Tensor, *args: Any, **options: Any) -> Tensor:
+        last = self.kept.new if self.kept else 0  # with kept states, only the new positions need logits; 0 takes all
+        logits = super().predict(x[:, -last:], idx[:, -last:], *args, **options)
+        return self.pointer.add_votes(logits, self.norm(x), idx) if self.pointer else logits
+
+    # Evaluation and sampling call the methods below on any model that has them.
+
+    def with_net_beside(self) -> "RecipeGPT":
+        """This model, with logits (B, T, 2, vocab_size): those of the mixture, and those of the net alone."""
+        view = copy.copy(self)
+        view.net_beside = True
+        return view
+
+    def can_reuse_states(self, order: Order) -> bool:
+        return reuse.holds(self, order)
+
+    def predict_reusing_states(
+        self, tokens: np.ndarray, order: Order, spans: list[Span], context: int
+    ) -> Iterator | None:
+        return reuse.predictions(self, tokens, order, spans, context)
+
+    def sample_reusing_states(self, order: Order, break_loops: bool) -> Callable[[list[int], Tensor], Tensor]:
+        return reuse.sampler(self, order, break_loops)
