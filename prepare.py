@@ -6,6 +6,7 @@
     python prepare.py --input book.txt --dataset book  # 90% / 5% / 5%
     python prepare.py --input novels/ --dataset novels --val emma.txt --test persuasion.txt
     python prepare.py --input songs.csv --field lyrics # a table or JSON, with whole rows held out
+    python prepare.py --input faq.json --field items.question --field items.answer
 
 SHAKESPEARE_SOURCE and TINYSHAKESPEARE_SOURCE, each a path or URL, replace the addresses of the downloads.
 """

@@ -133,5 +133,11 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that say how to read --input, which prepare.py and evaluate.py share."""
     parser.add_argument("--encoding", default="utf-8", help="the input's encoding (default: %(default)s)")
     how = parser.add_mutually_exclusive_group()
-    how.add_argument("--field", help="the column or field that holds the text (default: the only one with text)")
+    how.add_argument(
+        "--field",
+        action="append",
+        default=[],
+        help="the column or JSON field with the text, such as lyrics or post.body; give it again to join several "
+        "(default: the one with nearly all of the words)",
+    )
     how.add_argument("--raw", action="store_true", help="take tables and JSON as they stand, markup and all")

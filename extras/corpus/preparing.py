@@ -1,22 +1,22 @@
 """What prepare.py does for --input and --tokenizer_from: choose the splits, and say how much they overlap."""
 
 import argparse
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from extras.corpus import reading, seen, splitting
+from extras.corpus.splitting import Splits
 from support import dataset
 from support.cli import InputError
 from support.dataset import Works
 from support.tokenizer import WHOLE_WORD_PATTERN, Tokenizer
 
 _BYTES_PER_MERGE = 300  # of train
+_SHOWN_LINES = 6
 _NOISY_BELOW = 10_000  # bytes of val
 _LEAKY_ABOVE = 0.2  # share of val or test that is also in train
 
-Splits = dict[str, Works]
 Splitter = Callable[[np.ndarray | None], Splits]  # is given the hashes of any text that it must not hold out
 
 
@@ -29,15 +29,16 @@ def choose(args: argparse.Namespace, name: str, built_in: Splits) -> tuple[Split
     splits, tokenizer = split_text(None), None
     if args.tokenizer_from:
         splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, splits, split_text)
+    _show_start(splits["train"])
     _report_overlap("the training text", seen.remember(text for _, text in splits["train"]), splits)
-    if (val_bytes := splitting.total_bytes(splits["val"])) < _NOISY_BELOW:
+    if (val_bytes := reading.total_bytes(splits["val"])) < _NOISY_BELOW:
         print(f"note: val is only {val_bytes:,} bytes, so its score is noisy")
     return splits, tokenizer
 
 
 def default_tokenizer(splits: Splits, largest: int) -> tuple[int, str]:
     """A vocabulary size and a split pattern. The size grows with the text, since rare tokens cannot be learnt."""
-    merges = splitting.total_bytes(splits["train"]) // _BYTES_PER_MERGE
+    merges = reading.total_bytes(splits["train"]) // _BYTES_PER_MERGE
     return min(256 + merges, largest), WHOLE_WORD_PATTERN
 
 
@@ -52,7 +53,7 @@ def _read(args: argparse.Namespace) -> Splitter:
         return lambda known: given
     if came_split:
         print("no file is named for val, so it is taken from train")
-    return functools.partial(splitting.fill, source, given, wanted, args.shuffle)
+    return lambda known: splitting.fill(source, given, wanted, args.shuffle, known)
 
 
 def _for_fine_tuning(run: str, name: str, splits: Splits, split_text: Splitter) -> tuple[Splits, Tokenizer]:
@@ -77,6 +78,14 @@ def _for_fine_tuning(run: str, name: str, splits: Splits, split_text: Splitter) 
     if name == state["config"]["dataset"]:
         print(f"data/{name} will no longer be what {run} was trained on; evaluate.py --input still evaluates that run")
     return splits, tokenizer
+
+
+def _show_start(train: Works) -> None:
+    """One look at the text catches most misreadings. The lines are quoted, so that white space shows."""
+    start = "".join(text[:1000] for _, text in train[:_SHOWN_LINES])
+    print("the training text starts:")
+    for line in start.lstrip().splitlines(keepends=True)[:_SHOWN_LINES]:
+        print(f"  {line[:100]!r}")
 
 
 def _report_overlap(what: str, known: np.ndarray, splits: Splits) -> None:

@@ -1,13 +1,13 @@
 """From documents to train, val and test: by their files' names, or else sized by bytes."""
 
-import hashlib
 import re
+from bisect import bisect_left
 from pathlib import Path
 
 import numpy as np
 
 from extras.corpus import seen
-from extras.corpus.reading import Source, some, utf8_size
+from extras.corpus.reading import Source, some, total_bytes, utf8_size
 from support.cli import InputError
 from support.dataset import SPLITS, Works
 
@@ -19,16 +19,18 @@ _SHARE = 0.05  # of the bytes, for val and for test
 _TOLERANCE = 1 / 3  # of that share, by which either may miss it so as to keep works or lines whole
 _LINE = 200  # bytes; to miss by an ordinary line is always fine
 
+Splits = dict[str, Works]
 
-def _cut_at_lines(title: str, text: str) -> dict[str, Works] | None:
+
+def _cut_at_lines(title: str, text: str) -> Splits | None:
     """Train runs to the first line end past 90%, and val to the first past half of the rest."""
     raw = text.encode()
-    newline = np.frombuffer(raw, np.uint8) == ord("\n")
-    ends = np.flatnonzero(~newline[:-3] & newline[1:-2]) + 2  # of lines that are not empty, so that no part is
+    # The ends of lines that are not empty and have something after them, so that no part is empty.
+    ends = [match.end() for match in re.finditer(rb"(?s)[^\n]\n(?=..)", raw)]
     if len(ends) < 2:
         return None
-    i = min(int(ends.searchsorted(0.90 * len(raw))), len(ends) - 2)
-    j = min(max(int(ends.searchsorted((ends[i] + len(raw)) / 2)), i + 1), len(ends) - 1)
+    i = bisect_left(ends, 0.90 * len(raw), hi=len(ends) - 2)
+    j = bisect_left(ends, (ends[i] + len(raw)) / 2, lo=i + 1, hi=len(ends) - 1)
     parts = raw[: ends[i]], raw[ends[i] : ends[j]], raw[ends[j] :]
     return {split: [(title, part.decode())] for split, part in zip(SPLITS, parts, strict=True)}
 
@@ -83,72 +85,65 @@ def _by_name(names: list[str]) -> dict[str, str]:
 def _by_flag(source: Source, val: list[str], test: list[str]) -> dict[str, str]:
     """The split of each file that --val and --test name, or whose folder they name."""
     where: dict[str, str] = {}
-    for split, given in [*(("val", name) for name in val), *(("test", name) for name in test)]:
-        for place in source.root / given, Path(given):
-            place = place.resolve()
-            if found := [name for name in source.files if (source.root / name).resolve().is_relative_to(place)]:
-                break
-        else:
-            raise InputError(f"{given} is not a file or folder of text in {source.root}; --val and --test name those")
-        if any(where.setdefault(name, split) != split for name in found):
-            raise InputError(f"{given} is in both --val and --test; choose one")
+    for split, paths in ("val", val), ("test", test):
+        for given in paths:
+            inside = source.root / given  # the path may start in the input folder, or in the working directory
+            place = (inside if inside.exists() else Path(given)).resolve()
+            found = [name for name in source.files if (source.root / name).resolve().is_relative_to(place)]
+            if not found:
+                raise InputError(
+                    f"{given} is not a file or folder of text in {source.root}; give --{split} one that is"
+                )
+            if any(where.setdefault(name, split) != split for name in found):
+                raise InputError(f"{given} is in both --val and --test; choose one")
     return where
 
 
-def _each_once(source: Source, where: dict[str, str]) -> None:
-    """Drop copies and links. Of several, the one that is held out stays, or else the one with the shortest name."""
-    digests = set()
-    for name in sorted(
-        source.files, key=lambda name: (name not in where, (source.root / name).is_symlink(), len(name))
-    ):
-        kept = []
-        for title, text in source.files[name]:
-            if (digest := hashlib.sha256(text.strip().encode()).digest()) in digests:
-                source.skip(title, utf8_size(text), "copies and links")
-            else:
-                digests.add(digest)
-                kept.append((title, text + "\n" if source.path.is_dir() and not text.endswith("\n") else text))
-        source.files[name] = kept
-
-
-def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, Works], bool]:
+def assign(source: Source, val: list[str], test: list[str]) -> tuple[Splits, bool]:
     """The documents, in train unless their file is named for another split. And whether the corpus came split."""
-    names = [name for name, works in source.files.items() if works]
-    named = _by_name(names) if source.path.is_dir() else {}
-    where, came_split = named | _by_flag(source, val, test), "train" in named.values()
+    sizes = {name: total_bytes(works) for name, works in source.files.items() if works}
+    named = _by_name(list(sizes)) if source.is_folder else {}
+    flagged = _by_flag(source, val, test)
+    came_split = "train" in named.values()
+    if not came_split and sum(sizes[name] for name in named) > sum(sizes.values()) / 2:
+        # A folder called dev or test that holds most of the text is more likely a topic than a split.
+        if not flagged:
+            raise InputError(
+                f"nothing in {source.path} is named train, and most of its text is named like val or test "
+                f"({some(list(named))}); choose what to hold out with --val PATH, or rename those to train on them"
+            )
+        named = {}
+    where = named | flagged
+
     if not came_split:
-        _each_once(source, where)
-    elif len(others := [name for name in names if name not in where]) <= max(_FEW, len(where)):
+        source.drop_copies(where)
+    elif len(others := [name for name in sizes if name not in where]) <= max(_FEW, len(where)):
         for name in others:
-            source.skip(name, sum(utf8_size(text) for _, text in source.files.pop(name)), "not named for a split")
-    files = {split: [name for name in source.files if where.get(name, "train") == split] for split in SPLITS}
-    splits = {split: [work for name in files[split] for work in source.files[name]] for split in SPLITS}
-    print(source.account(sum(map(total_bytes, splits.values()))))
+            del source.files[name]
+            source.skipped["files not named for a split, which a folder train/ would include"].append(name)
+    splits: Splits = {split: [] for split in SPLITS}
+    for name, works in source.files.items():
+        splits[where.get(name, "train")] += works
+    print(source.account())
     if named:
-        print("by name: " + "; ".join(f"{split} is {some(files[split])}" for split in SPLITS if files[split]))
+        print("by name: " + some([f"{name} is {split}" for name, split in where.items()], most=12))
     for split in "train", *where.values():
         if not splits[split]:
             raise InputError(f"--val and --test, or files' names, leave {split} no text of its own; name other files")
     return splits, came_split
 
 
-def total_bytes(works: Works) -> int:
-    return sum(utf8_size(text) for _, text in works)
-
-
-def fill(
-    source: Source, given: dict[str, Works], wanted: list[str], shuffle: bool, known: np.ndarray | None = None
-) -> dict[str, Works]:
+def fill(source: Source, given: Splits, wanted: list[str], shuffle: bool, known: np.ndarray | None) -> Splits:
     """Move text from train to the `wanted` splits. None of it is `known`: what a run has trained on."""
     splits, name, old = dict(given), source.path.resolve().name, Works()
     free, size = splits["train"], int(_SHARE * sum(map(total_bytes, splits.values())))
-    if listed := shuffle and not source.fields:  # rows are held out at random as it is
+    if listed := shuffle and not source.taken:  # rows are held out at random as it is
         lines = [f"{line}\n" for _, text in free for line in text.removesuffix("\n").split("\n")]
         np.random.RandomState(0).shuffle(lines)
         free = [(name, line) for line in lines]
     if known is not None:
         old, free = seen.sift(known, free)
-        if wanted and old and total_bytes(free) // 4 < min(size, _LINE):
+        if old and total_bytes(free) // 4 < min(size, _LINE):
             raise InputError(
                 f"only {total_bytes(free):,} bytes of {source.path} are new to that run, which is too little for a "
                 "val; add more text, or leave out --tokenizer_from and train from scratch"
@@ -159,8 +154,8 @@ def fill(
         if all(abs(total_bytes(parts[split]) - size) <= max(_TOLERANCE * size, _LINE) for split in wanted):
             return parts
     size = min(size, total_bytes(free) // 4)  # there may be little left to choose from
-    may_cut = len(free) < len(SPLITS) or (not source.fields and size > _LINE)
-    if size == 0 and wanted:
+    may_cut = len(free) < len(SPLITS) or (not source.taken and size > _LINE)
+    if size == 0:
         raise InputError(f"{source.path} is too short, and has too few lines to split three ways; give more text")
     for split in wanted:
         free, splits[split] = _take(free, size, may_cut)

@@ -1,0 +1,179 @@
+"""From the rows of a table, or parsed JSON, to documents: which fields hold the text, and how it is put together.
+
+A field is a path of keys. Lists do not appear in it, and `*` stands for every key of an object that is keyed by ids.
+So in {"posts": [{"replies": {"a17": {"body": "Hi"}}}]}, the text is in the field posts.replies.*.body.
+"""
+
+import fnmatch
+import itertools
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from support.cli import InputError
+
+_NEARLY_ALL = 0.8  # a field with this share of the words is taken without asking
+_MANY_KEYS = 20  # in one object; more than this, if they seldom recur, are ids
+_MOST_LINES = 100  # in a list of lines that is one document, such as a poem
+_ROLES, _CONTENTS = ("role", "from", "speaker"), {"content", "value", "text"}  # the keys of a chat's turn
+_LABEL = re.compile(r"\s*[!-~]*\s*")  # one word of ASCII: a class, a name, an id or a link
+_WORD = re.compile(r"\s*[A-Za-z][A-Za-z'.,;!?-]*\s*")  # a label that is no id, date or address
+_MID_SENTENCE = re.compile(r"^[ ,.:;]| $")  # how a span of formatted text tends to begin or end
+
+Field = tuple[str, ...]
+
+
+def as_flags(fields: list[Field]) -> str:
+    """What to type in a shell to choose these fields."""
+    return " ".join(f"--field={shlex.quote('.'.join(field))}" for field in fields)
+
+
+# Finding the fields
+
+
+def survey(data: Any, asked: list[str]) -> Counter[Field]:
+    """Every field that holds strings, in the file's order, with the number of letters in its words."""
+    named_keys = {key for name in asked for key in name.split(".")}
+    letters: Counter[Field] = Counter()
+
+    def visit(values: list[Any], field: Field) -> None:
+        """`values` is all that the file has at this field."""
+        items, children = list(values), defaultdict(list)
+        for item in items:
+            if isinstance(item, list):
+                items += item  # a list adds no key to the path, so this loop goes on to its items
+            elif isinstance(item, dict):
+                for key, child in item.items():
+                    children[key].append(child)
+        if str in map(type, items):
+            letters[field] = _count_letters([_text(value, [()]) for value in values])
+            children.pop("text", None)  # an object among strings is a formatted span, which was just counted
+        everything = list(itertools.chain(*children.values()))
+        if named_keys.isdisjoint(children) and _are_ids(list(children), everything):
+            visit(everything, (*field, "*"))
+        else:
+            for key, child_values in children.items():
+                visit(child_values, (*field, key))
+
+    visit([data], ())
+    return letters
+
+
+def _are_ids(keys: list[str], values: list[Any]) -> bool:
+    """Whether keys are ids and not names: they are numbers, or many that seldom recur, or hold objects of one shape."""
+    if "".join(keys).isdigit() or len(keys) > max(_MANY_KEYS, len(values) / 2):
+        return len({type(value) for value in values if value}) == 1
+    return len(keys) > 2 and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values)
+
+
+def _count_letters(texts: list[str]) -> int:
+    """Letters and not words, since some scripts have no spaces.
+
+    A label is seldom the text, unless there is nothing else. So it counts once, at a quarter, and an id not at all.
+    """
+    prose = "".join(itertools.filterfalse(_LABEL.fullmatch, texts))
+    labels = "".join(set(filter(_WORD.fullmatch, texts)))
+    return sum(map(str.isalpha, prose)) + (len(labels) + 3) // 4
+
+
+# Choosing among them
+
+
+def matching(letters: Counter[Field], asked: str, path: Path) -> list[Field]:
+    """The fields that one --field means. It may give just a part of a path, and in any case of letters."""
+    pattern = asked.strip().casefold()
+    exact, whole, partial = [], [], Counter[Field]()
+    for field, count in letters.items():
+        name = ".".join(field)
+        if name == asked:
+            exact.append(field)
+        elif fnmatch.fnmatchcase(name.casefold(), pattern):
+            whole.append(field)
+        elif f".{pattern}." in f".{name.casefold()}.":
+            partial[field] = count
+    return exact or whole or main_field(partial, path)
+
+
+def main_field(letters: Counter[Field], path: Path) -> list[Field]:
+    """The field with nearly all of the words, or no field if there are no words. Anything between is an error."""
+    if not letters.total():
+        return []
+    [(largest, count)] = letters.most_common(1)
+    if count >= _NEARLY_ALL * letters.total():
+        return [largest]
+    raise InputError(
+        f"{path} has text in several fields; add {as_flags(with_text(letters))} to join them in that order, "
+        "or only those that you want, or give --raw to take the file as it stands"
+    )
+
+
+def with_text(letters: Counter[Field]) -> list[Field]:
+    """The fields that are worth suggesting, in the file's order: those above a twentieth of the largest."""
+    largest = dict(letters.most_common(50))
+    return [field for field in letters if 20 * largest.get(field, 0) > max(largest.values())]
+
+
+# Putting their text together
+
+
+def documents(value: Any, fields: list[Field]) -> list[str]:
+    """The text of each record. The records are the items of the first list, or object of ids, on the fields' paths."""
+    if isinstance(value, list) and not all(map(_is_chat_turn, value)):
+        return [_text(record, fields) for record in value]
+    if not isinstance(value, dict):  # a single string or conversation
+        return [_text(value, fields)]
+    # A short list of lines is a part of one record. The values under `*` are not such a list, however short.
+    columns = [
+        [_text(child, rests)] if _is_lines(child) and child in value.values() else documents(child, rests)
+        for child, rests in _children(value, fields)
+    ]
+    if len(set(map(len, columns))) == 1:  # one record, or a table that is stored column by column
+        return ["\n".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
+    return list(itertools.chain(*columns))
+
+
+def _is_chat_turn(item: Any) -> bool:
+    """A list of these is one conversation. A list of {"speaker": ..., "text": ...} may be unrelated speeches."""
+    return isinstance(item, dict) and (item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"})
+
+
+def _is_lines(value: Any) -> bool:
+    is_short_list = isinstance(value, list) and len(value) < _MOST_LINES
+    return is_short_list and all(isinstance(item, str) and "\n" not in item for item in value)
+
+
+def _children(value: dict[str, Any], fields: list[Field]) -> Iterator[tuple[Any, list[Field]]]:
+    """Each part of an object that the fields lead into, with the rest of their paths.
+
+    Fields that begin alike go together, so that qas.question and qas.answer alternate. A path that ends at an object
+    has met a formatted span, whose words are under "text".
+    """
+    for key, group in itertools.groupby(fields, lambda field: field[0] if field else "text"):
+        child = list(value.values()) if key == "*" else value.get(key)
+        yield child, [field[1:] for field in group]
+
+
+def _text(value: Any, fields: list[Field]) -> str:
+    """The strings at these fields of one record, one to a line."""
+    if isinstance(value, dict):
+        return "\n".join(filter(None, itertools.starmap(_text, _children(value, fields))))
+    if not isinstance(value, list):
+        return value if isinstance(value, str) and () in fields else ""
+    pieces = [_after_role(item, text) for item in value if (text := _text(item, fields))]
+    # Spans of formatted text make up one line. They are objects among strings, or objects cut in mid-sentence.
+    kinds = set(map(type, value))
+    cut_count = sum(bool(_MID_SENTENCE.search(piece)) for piece in pieces)
+    are_spans = dict in kinds and (str in kinds or 3 * cut_count >= len(pieces))
+    return ("" if are_spans else "\n").join(pieces)
+
+
+def _after_role(item: Any, text: str) -> str:
+    """A chat's turn is written after the name of who speaks."""
+    if isinstance(item, dict) and _CONTENTS & item.keys():
+        for key in _ROLES:
+            if isinstance(item.get(key), str):
+                return f"{item[key]}: {text.rstrip(' ')}"
+    return text
