@@ -77,6 +77,7 @@ def test_the_column_with_nearly_all_of_the_words_is_taken():
 
 
 def test_odd_tables():
+    assert read("a.csv", "full name\nLee, Ann\nWu, Bo\n") == ["Lee, Ann\n", "Wu, Bo\n"]
     assert read("a.csv", "n,What did you like best about it?\n1,the end\n", "what did you like best about it?") == [
         "the end\n"
     ]

@@ -96,8 +96,9 @@ def _layout(text: str, path: Path, asked: list[str]) -> tuple[str, int, list[str
     a title is narrower. That row must look like a header: it holds names, which their columns do not repeat.
     """
     wanted = {name.strip().casefold() for name in asked}
-    # One word, with the rows straight below it, heads a single column, however many commas those rows hold.
-    starts_as_list = bool(re.match(r'\s*"?\w+"?\n.', text))
+    # A first line heads a single column, and is no title, if it is one word with a row straight below it, or if that
+    # row has a space after its comma, as prose does.
+    starts_as_list = bool(re.match(r'\s*"?\w+"?\n.|.+\n.*[,;] ', text))
     layouts = []
     for delimiter in f"{_UNSPLIT},;\t|":
         head = list(itertools.islice(_cells(text, path, delimiter), _HEAD_ROWS))
