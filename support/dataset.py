@@ -54,14 +54,8 @@ def encode(works: Works, tokenizer: Tokenizer) -> tuple[np.ndarray, list[dict[st
     return tokens, [{"title": w[0], "bytes": n, "start": s} for w, n, s in zip(works, sizes, starts, strict=True)]
 
 
-def _fingerprint(checksums: list[str], tokenizer: Tokenizer) -> str:
+def fingerprint(checksums: list[str], tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps([*checksums, tokenizer.spec], sort_keys=True).encode()).hexdigest()
-
-
-def fingerprint_of(splits: dict[str, Works], tokenizer: Tokenizer) -> str:
-    """The fingerprint that these would have once stored."""
-    checksums = [hashlib.sha256(encode(splits[split], tokenizer)[0].data).hexdigest() for split in SPLITS]
-    return _fingerprint(checksums, tokenizer)
 
 
 def is_ours(file: Path) -> bool:
@@ -153,7 +147,7 @@ class Dataset:
         except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
             remedy = f"move or delete {', '.join(FILES)} there and run prepare.py again, or give another --dataset"
             raise InputError(f"the dataset in {path} is damaged, or not ours ({error}); {remedy}") from error
-        self.fingerprint = _fingerprint([self.meta[f"{split}_sha256"] for split in SPLITS], self.tokenizer)
+        self.fingerprint = fingerprint([self.meta[f"{split}_sha256"] for split in SPLITS], self.tokenizer)
 
     def _check(self, split: str) -> None:
         """Scores are divided by meta.json's counts, so work them out again from the tokens."""
@@ -179,12 +173,12 @@ class Dataset:
         return np.memmap(self.files[split], np.uint16, mode="r")
 
 
-def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
-    """A run's dataset, from the first of these data folders in which it is still what the run trained on."""
+def reopen(name: str, wanted: str, roots: list[Path]) -> Dataset:
+    """A run's dataset, from the first of these data folders in which it still has the `wanted` fingerprint."""
     problem = f"there is no dataset in data/{name}"
     for root in roots:
         if exists(name, root):
-            if (data := Dataset(name, root)).fingerprint == fingerprint:
+            if (data := Dataset(name, root)).fingerprint == wanted:
                 return data
             problem = f"data/{name} has changed since this run trained on it"
     again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name, "--tokenizer_from", "RUN")

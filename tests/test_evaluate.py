@@ -254,10 +254,10 @@ def test_it_reads_whatever_prepare_reads(run, scored):
     stories = [toy_text(3, seed) for seed in range(4)]
     Path("in").mkdir()
     Path("in/a.jsonl").write_text("".join(json.dumps({"id": "x1", "story": story}) + "\n" for story in stories))
-    Path("in/b.txt").write_bytes("".join(stories).encode())
-    found, plain = scored("run", "--input", "in"), checkpoint.load_run(run).score("".join(stories))
+    text = "".join(story + "\t\n" for story in stories)  # each record is followed by the separator
+    Path("b.txt").write_bytes(text.encode())
+    found, plain = scored("--input", "b.txt", "in", "run"), checkpoint.load_run(run).score(text)
     assert list(found["works"].values()) == pytest.approx([plain, plain])
-    assert scored("--input", "in/b.txt", "in", "run")["bpb"] == pytest.approx(plain)
     assert scored("run", "--input", "in/a.jsonl", "--field", "STORY")["bpb"] == pytest.approx(plain)
     assert scored("run", "--input", "in/a.jsonl", "--raw")["bytes"] > found["bytes"] / 2 + 80
 

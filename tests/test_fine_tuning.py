@@ -21,7 +21,8 @@ def prepared(files, *flags, name="toy"):
         Path("in", file).write_bytes(text.encode())
     prepare.main(["--input", "in", "--dataset", name, "--vocab_size", "270", *flags])
     data = Dataset(name)
-    lines = {split: set(data.tokenizer.decode(data.tokens(split)).splitlines()) for split in ("train", "val", "test")}
+    texts = {split: data.tokenizer.decode(data.tokens(split)) for split in ("train", "val", "test")}
+    lines = {split: set(text.splitlines()) - {"\t"} for split, text in texts.items()}  # less the records' separator
     return lines["train"], lines["val"] | lines["test"]
 
 

@@ -14,6 +14,7 @@ from test_prepare import folder, texts
 
 import prepare
 from extras.corpus import reading, seen, splitting
+from extras.corpus.lineage import works
 from support.cli import InputError
 from support.dataset import SPLITS, Dataset
 
@@ -271,7 +272,7 @@ def test_whole_rows_are_held_out_and_markup_is_kept_only_if_asked_for():
     Path("a.csv").write_bytes(table(lineterminator="\n").encode())
     prepare.main(["--input", "a.csv", "--field", "lyrics"])
     data = Dataset("a")
-    assert sorted(text for split in ("train", "val", "test") for _, text in data.works(split)) == sorted(
+    assert sorted(text for split in ("train", "val", "test") for _, text in works(data, split)) == sorted(
         song + "\t\n" for song in SONGS
     )
     prepare.main(["--input", "a.csv", "--raw"])
@@ -301,7 +302,7 @@ def test_a_split_that_is_missing_is_left_out_or_taken_from_train():
         Path("in", name).write_bytes(text.encode())
     for flags in [], ["--val", "val"]:
         prepare.main(["--input", "in", *flags])
-        assert [work[1] for split in ("train", "val") for work in Dataset("in").works(split)] == [
+        assert [work[1] for split in ("train", "val") for work in works(Dataset("in"), split)] == [
             prose(99),
             prose(9, 1),
         ]

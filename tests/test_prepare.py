@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 import checkpoint
 import prepare
 from extras.corpus import reading
+from extras.recipe.steps import epoch_windows
 from support import dataset
 from support.cli import InputError
 from support.dataset import SPLITS, Dataset
@@ -171,7 +172,7 @@ def test_a_built_in_name_and_a_text_of_ones_own_do_not_mix(flags, message):
 
 def test_a_built_in_text_can_take_a_runs_tokenizer(server):
     server("book")
-    run = ROOT / "tests/release/09ac547/runs/shuffle"
+    run = shutil.copy(ROOT / "tests/release/09ac547/runs/shuffle/best.pt", ".")  # its own text is in this book
     prepare.main(["--tokenizer_from", str(run)])
     assert Dataset("shakespeare").tokenizer.spec == checkpoint.load_run(run).tokenizer.spec
 
@@ -531,13 +532,13 @@ def test_a_slice_has_its_size_and_no_token_twice(size, count):
 @given(st.integers(20, 300), st.integers(2, 20), st.integers(0, 3))
 def test_each_epoch_has_every_token_as_a_target(size, length, epoch):
     count = len(range(0, size, length - 1))
-    rows = dataset.epoch_windows(np.arange(size), length, range(epoch * count, (epoch + 1) * count), seed=1)
+    rows = epoch_windows(np.arange(size), length, range(epoch * count, (epoch + 1) * count), seed=1)
     assert set(rows[:, 1:].flat) == set(range(size)) and (np.diff(rows) % size == 1).all()
 
 
 def test_each_epoch_and_seed_has_its_own_cuts_and_order():
-    first, second = dataset.epoch_windows(np.arange(10_000), 101, range(200), seed=1)[:, 0].reshape(2, 100)
-    other = dataset.epoch_windows(np.arange(10_000), 101, range(100), seed=2)[:, 0]
+    first, second = epoch_windows(np.arange(10_000), 101, range(200), seed=1)[:, 0].reshape(2, 100)
+    other = epoch_windows(np.arange(10_000), 101, range(100), seed=2)[:, 0]
     assert not set(first) & set(second) and (first // 100 == second // 100).sum() < 9 and (first != other).all()
 
 

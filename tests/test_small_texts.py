@@ -80,7 +80,8 @@ def test_fine_tuning_counts_both_texts(toy):
 
 def test_a_text_that_has_grown_is_counted_once():
     text = np.random.default_rng(0).integers(50, size=900).astype(np.uint16)
-    assert Ngram(50, 1.0, [text[:600], text]).tokens.tolist() == text[:4].tolist() + text.tolist()
+    counted = Ngram(50, 1.0, [text[:600], text]).tokens
+    assert len(counted) < 900 + 32 and counted[-900:].tolist() == text.tolist()
 
 
 def test_the_ngrams_tables_follow_the_model_to_its_device():

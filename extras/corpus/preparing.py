@@ -1,6 +1,7 @@
 """What prepare.py does for --input and --tokenizer_from: choose the splits, and say how much they overlap."""
 
 import argparse
+import hashlib
 from collections.abc import Callable
 
 import numpy as np
@@ -64,7 +65,10 @@ def _for_fine_tuning(run: str, name: str, splits: Splits, split_text: Splitter) 
 
     state = stored.read(stored.locate(run))
     tokenizer = Tokenizer(state["tokenizer"])
-    if dataset.fingerprint_of(splits, tokenizer) == state["fingerprint"]:
+    checksums = [
+        hashlib.sha256(dataset.encode(splits[split], tokenizer)[0].data).hexdigest() for split in dataset.SPLITS
+    ]
+    if dataset.fingerprint(checksums, tokenizer) == state["fingerprint"]:
         print(f"this is the text that {run} was trained on, and it is split as it was then")
         return splits, tokenizer
 
@@ -74,7 +78,7 @@ def _for_fine_tuning(run: str, name: str, splits: Splits, split_text: Splitter) 
     if len(parent.hashes) > 1:  # even the hashes of no text include that of an empty line
         _report_overlap(f"what {run} was trained on", parent.hashes, splits)
     if parent.unread:
-        print(f"the training text of {', '.join(parent.unread)} could not be read, so val and test may hold some of it")
+        print(f"the training text of {', '.join(parent.unread)} was not found, so overlap could not be checked")
     if name == state["config"]["dataset"]:
         print(f"data/{name} will no longer be what {run} was trained on; evaluate.py --input still evaluates that run")
     return splits, tokenizer

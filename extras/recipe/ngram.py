@@ -45,9 +45,11 @@ def _pack(tokens: np.ndarray, n: int) -> np.ndarray:
 
 
 def _passages(tokens: np.ndarray) -> np.ndarray:
-    """A hash of the 8 tokens that end at each place."""
-    grams = _pack(tokens, 4)
-    return grams * np.uint64(0x9E3779B97F4A7C15) + np.roll(grams, 4)
+    """A hash of the 32 tokens that end at each place. So long a match between two texts is not chance."""
+    hashes = _pack(tokens, 4)
+    for length in 4, 8, 16:  # each round doubles it
+        hashes = (hashes ^ (hashes >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15) + np.roll(hashes, length)
+    return hashes
 
 
 class Level(nn.Module):
