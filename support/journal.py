@@ -180,7 +180,7 @@ class Journal:
         path = self.folder / "best.pt"
         try:
             state, model = stored.read(path), copy.deepcopy(self.training.ema)
-            stored.load_weights(model, state, path)
+            stored.load_for_evaluation(model, state, path)
         except InputError:
             if path.exists() or self.stats.best_bpb < math.inf:
                 kept = f", and is now {files.set_aside(path)}" if path.exists() else ""
@@ -194,12 +194,13 @@ class Journal:
         if not ranks.is_leader():
             return
         began, model, config = time.perf_counter(), self.training.ema, asdict(self.cfg)
-        best = stored.read(self.folder / "best.pt")
-        model.load_state_dict(best["model"])
+        best = stored.read(path := self.folder / "best.pt")
+        stored.load_for_evaluation(model, best, path)
         say(f"evaluating the best checkpoint, which is from step {best['step']}")
         self.order, by_loops = self.validation.choose_order(model, self.best_order, self.stats.best_bpb)
         result = self.validation.final(model, self.order, self.training.data.tokens("val"))
-        self.save("best.pt", step=best["step"], finished=True)
+        texts = [stored.keep_text(text, self.training.data.root) for text in best["texts"]]
+        self.save("best.pt", step=best["step"], texts=texts, finished=True)
         self.stats.eval_seconds += time.perf_counter() - began
         result |= self.stats.now() | {
             "dataset": self.cfg.dataset,

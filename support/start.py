@@ -121,6 +121,7 @@ def in_folder(
 
         texts = lineage.start_fine_tuning(training, saved, stats)
     journal = Journal(training, stats)
+    inherits_ngram = cfg.ngram and cfg.init_from != "resume" and training.ema.ngram
 
     with contextlib.ExitStack() as stack:
         if ranks.is_leader():
@@ -132,6 +133,8 @@ def in_folder(
 
                 journal.tracker = stack.enter_context(tracking.start(cfg, stats))
             _write_first_files(journal, saved, code)
+            if inherits_ngram:  # the starting model also competes with its own n-gram, which lacks the new text
+                journal.save("best.pt", texts=journal.constants["texts"][: len(texts)])
         size = sum(p.numel() for p in training.model.parameters())
         epochs = cfg.max_iters / training.steps_per_epoch()
         say(f"{cfg.out_dir}: {size:,} parameters, program {cfg.program}, {epochs:.1f} epochs, on {training.describe()}")

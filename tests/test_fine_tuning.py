@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import fit, load, prose, result
+from conftest import fit, load, prose, result, toy_text
 
 import checkpoint
 import prepare
@@ -100,3 +100,16 @@ def test_checkpoints_compete_with_the_parent_in_the_score_that_is_reported(toy):
     scores = [row["val_bpb"] for row in checkpoint.load_run("child").log if "val_bpb" in row]
     assert (found["context"], found["stride"]) == (200, 8)
     assert scores[0] == found["parent"]["val_bpb"] and min(scores) == found["val_bpb"]
+
+
+def test_a_child_is_never_worse_than_its_parent_even_where_the_new_text_spoils_the_ngram():
+    Path("in").mkdir()
+    for split, seed in ("train", 0), ("val", 1):
+        Path(f"in/{split}.txt").write_bytes(toy_text(100, seed).encode())
+    prepare.main(["--input", "in", "--dataset", "toy", "--vocab_size", "270"])
+    fit("parent", "--ngram=0.5", "--max_iters=2")
+    Path("in/train.txt").write_bytes(toy_text(300, 2).replace("the", "thy").encode())
+    Path("in/val.txt").write_bytes(b"the otter sees the stones.\nthe heron follows the river.\n")
+    prepare.main(["--input", "in", "--dataset", "other", "--tokenizer_from", "parent"])
+    found = result(fit("child", "--dataset=other", "--init_from=parent", "--learning_rate=0", "--muon_lr=0"))
+    assert found["val_bpb"] == found["parent"]["val_bpb"] < checkpoint.load_run("child").log[0]["val_bpb"]

@@ -92,7 +92,8 @@ def test_a_child_of_a_released_run_keeps_its_ngram_and_copies_no_text():
     assert_holds_no_text(resume("runs/ngram", "--max_iters=13") / "best.pt", "toy")
     shutil.rmtree("runs")
     shutil.rmtree("data/toy")
-    assert len(checkpoint.load_run(child).model.ngram.tokens) > 0.9 * len(parent) + Dataset("more").meta["train_tokens"]
+    counted = checkpoint.load_run(child / "ckpt.pt").model.ngram.tokens
+    assert len(counted) == len(parent) + Dataset("more").meta["train_tokens"]
 
 
 @pytest.mark.parametrize("known_lines, share", [(0, 0), (20, 0.5), (40, 1)])

@@ -129,5 +129,5 @@ def _evaluation_seconds(training: Training) -> tuple[float, float]:
     if scoring.compares_with_post(cfg.dataset, cfg.block_size, training.data.meta["val_bytes"]):
         result_seconds += eval_seconds * len(val) / (len(validation.val) + len(validation.train))
     ordering_seconds = eval_seconds * (len(validation.looped) - 1)
-    parent_seconds = counting_seconds + result_seconds + eval_seconds if fine_tuning else 0
-    return eval_seconds, counting_seconds + ordering_seconds + result_seconds + parent_seconds
+    parent_seconds = 2 * counting_seconds + result_seconds + 2 * eval_seconds if fine_tuning else 0
+    return eval_seconds, 2 * counting_seconds + ordering_seconds + result_seconds + parent_seconds
