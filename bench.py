@@ -7,6 +7,7 @@ The plain path is the same maths with --compile=False, in float32 on a CPU. Each
 of its own, for its start-up time and peak memory. They take turns, on the same batches and orders.
 """
 
+import itertools
 import json
 import multiprocessing
 import sys
@@ -109,35 +110,32 @@ def main(argv: list[str] | None = None) -> None:
 
     device = hardware.pick_device(args.device)
     flags = {"device": args.device, "dataset": "pydoc", "spectral_start": 0}  # speed does not depend on the text
-    in_use = args.scale or resolve([], flags).scale
+    flags["scale"] = in_use = args.scale or resolve([], flags).scale
     peak = speed.matmul_peak(device, hardware.pick_dtype("auto", device))
     result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
     if args.quick:
-        cfg = resolve([cli.HERE / "config/quick.py"], flags | {"scale": in_use, "dataset": args.quick})
-        timed = race({"plain": plain_path(cfg, device), "default": cfg}, args.rounds, cfg.spectral_interval, peak)
-        result["rows"] = [{"scale": in_use, "program": "quick.py", "path": name} | row for name, row in timed.items()]
-        result["hardware"] = timed["default"]["hardware"]
-        print(json.dumps(result, indent=1) if args.json else report.benchmark(result))
-        return
-
-    prepare.ensure("pydoc")
-    for scale in [args.scale] if args.scale else ["cpu", "full"]:
-        slow = scale == "full" and device.type != "cuda"
-        for program in "stack", "shuffle":
-            print(f"timing {program} at scale {scale}", file=sys.stderr)
-            cfg = resolve([], flags | {"scale": scale, "program": program})
-            if slow:
-                cfg.batch_size = SLOW_BATCH
-            paths = {"plain": plain_path(cfg, device), "default": cfg}
-            if (scale, program) == (in_use, "stack"):
-                paths["default + rescaler"] = replace(cfg, spectral=True)
-            # A turn of ten steps holds one update of the rescaler's maps.
-            timed = race(paths, args.rounds, 1 if slow and len(paths) == 2 else cfg.spectral_interval, peak)
-            result["rows"] += [{"scale": scale, "program": program, "path": name} | row for name, row in timed.items()]
-            if (scale, program) == (in_use, "stack"):
-                result["rescaler_overhead"] = timed["default"]["ratio"] / timed["default + rescaler"]["ratio"] - 1
-            elif scale == in_use:
-                result |= {"speedup": timed["default"]["ratio"], "hardware": timed["default"]["hardware"]}
+        cases = {(in_use, "quick.py"): resolve([cli.HERE / "config/quick.py"], flags | {"dataset": args.quick})}
+    else:
+        scales = [args.scale] if args.scale else ["cpu", "full"]
+        names = itertools.product(scales, ["stack", "shuffle"])
+        cases = {(scale, name): resolve([], flags | {"scale": scale, "program": name}) for scale, name in names}
+    for (scale, program), cfg in cases.items():
+        print(f"timing {program} at scale {scale}", file=sys.stderr)
+        prepare.ensure(cfg.dataset)
+        if slow := scale == "full" and device.type != "cuda":
+            cfg.batch_size = SLOW_BATCH
+        paths = {"plain": plain_path(cfg, device), "default": cfg}
+        if (scale, program) == (in_use, "stack"):
+            paths["default + rescaler"] = replace(cfg, spectral=True)
+        # A turn of ten steps holds one update of the rescaler's maps.
+        timed = race(paths, args.rounds, 1 if slow and len(paths) == 2 else cfg.spectral_interval, peak)
+        result["rows"] += [{"scale": scale, "program": program, "path": name} | row for name, row in timed.items()]
+        if scale == in_use:
+            result["hardware"] = timed["default"]["hardware"]
+        if (scale, program) == (in_use, "stack"):
+            result["rescaler_overhead"] = timed["default"]["ratio"] / timed["default + rescaler"]["ratio"] - 1
+        if (scale, program) == (in_use, "shuffle"):
+            result["speedup"] = timed["default"]["ratio"]
     print(json.dumps(result, indent=1) if args.json else report.benchmark(result))
 
 

@@ -103,12 +103,18 @@ def measure(path: Path, args: argparse.Namespace) -> Record:
     splits = ["val", "test"] if data.meta["test_tokens"] and not args.trial else ["val"]
 
     def scores(splits: list[str], orders: list[programs.Order], like: Record) -> Record:
-        """At the stride and context of these other scores."""
-        found = {"stride": like["stride"], "context": like["context"]}
+        """Of the kind, and at the stride and context, of these other scores."""
+        stride, context = like["stride"], like["context"]
+        found = {"kind": like["kind"], "stride": stride, "context": context}
         for split in splits:
-            tokens = data.tokens(split)
-            each = [scoring.bits_and_net_bits(run.model, tokens, o, like["stride"], like["context"]) for o in orders]
-            found |= scoring.summary(split, scoring.mix(each), tokens, run.tokenizer)
+            tokens, began = data.tokens(split), time.perf_counter()
+            if like["kind"] == "adaptive":
+                starts = [work["start"] for work in data.meta[f"{split}_works"]]
+                rows = adapt.bits_and_net_bits(run.model, tokens, run.order, stride, starts, context, run.tokenizer)
+                found[f"{split}_seconds"] = time.perf_counter() - began
+            else:
+                rows = scoring.mix([scoring.bits_and_net_bits(run.model, tokens, o, stride, context) for o in orders])
+            found |= scoring.summary(split, rows, tokens, run.tokenizer)
         return found
 
     if not data.meta["test_tokens"]:
@@ -120,27 +126,14 @@ def measure(path: Path, args: argparse.Namespace) -> Record:
         record["as_post"] = post | scores([s for s in splits if f"{s}_bpb" not in post], [run.order], post)
     if args.ensemble:
         orders = run.ensemble(probes.ENSEMBLE)
-        record["ensemble"] = {"kind": "ensemble", "orders": orders} | scores(splits, orders, records.as_post(record))
+        record["ensemble"] = scores(splits, orders, records.as_post(record) | {"kind": "ensemble"}) | {"orders": orders}
     if args.adapt:
-        record["adaptive"] = _adaptive(run, data, splits)
+        adaptive = record | {"kind": "adaptive", "stride": min(record["stride"], adapt.STRIDE)}
+        machine = {"commit": source.commit(), "hardware": hardware.describe(run.model.wte.weight.device)}
+        record["adaptive"] = scores(splits, [run.order], adaptive) | machine
     if args.probe:
         record["probe"] = run.explain()
     return {"command": args.command} | record
-
-
-def _adaptive(run: checkpoint.Run, data: Dataset, splits: list[str]) -> Record:
-    """What evaluate.py --adapt gives, and how long it takes."""
-    stride = min(scoring.report_stride(run.cfg), adapt.STRIDE)
-    found = {"kind": "adaptive", "stride": stride, "commit": source.commit()}
-    found["context"] = context = scoring.report_context(run.cfg, run.model, run.order)
-    found["hardware"] = hardware.describe(run.model.wte.weight.device)
-    for split in splits:
-        tokens, clock = data.tokens(split), time.perf_counter()
-        starts = [work["start"] for work in data.meta[f"{split}_works"]]
-        bits = adapt.bits_and_net_bits(run.model, tokens, run.order, stride, starts, context, run.tokenizer)
-        found |= scoring.summary(split, bits, tokens, run.tokenizer)
-        found[f"{split}_seconds"] = time.perf_counter() - clock
-    return found
 
 
 def _joined(argv: list[str]) -> list[str]:

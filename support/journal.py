@@ -213,7 +213,6 @@ class Journal:
             "in_use": list(in_use(config)),
             "format_version": FORMAT_VERSION,
         }
-        log.draw_curves(self.folder.path)
         files.write_atomically(self.folder / "result.json", json.dumps(result, indent=1).encode())
         if self.tracker:
             self.tracker.summary["result_bpb"] = result["val_bpb"]
@@ -236,9 +235,10 @@ class Journal:
         if parent := result["parent"]:
             idle = "; no step improved on it, so best.pt holds its weights" if result["best_step"] == 0 else ""
             say(f"  before fine-tuning, {result['fine_tuned_from']} scored {parent['val_bpb']:.4f} there{idle}")
-        with contextlib.suppress(ImportError):
-            from extras.analysis import records
+        with contextlib.suppress(ModuleNotFoundError):  # a run does without these if extras/ is gone
+            from extras.analysis import figures, records
 
+            figures.draw_curves(self.folder.path)
             if baseline := records.recorded_baseline(result | {"fingerprint": data.fingerprint}):
                 say(f"  {baseline}")
         say(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it evaluating; saved in {cfg.out_dir}")

@@ -1,14 +1,11 @@
-"""log.csv, the progress bar and curves.png."""
-
-from __future__ import annotations
+"""log.csv and the progress bar."""
 
 import contextlib
 import csv
-import math
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -17,17 +14,7 @@ from support import files
 from support.cli import say
 from support.folder import Held
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 COLUMNS = ("step", "loss", "depth", "train_bpb", "val_bpb", "lr", "grad_norm")
-_TITLES = {
-    "loss": "training loss (nats per token, dropout on)",
-    "depth": "blocks run in the step",
-    "train_bpb": "bits per byte (averaged weights, dropout off)",
-    "lr": "AdamW's learning rate",
-    "grad_norm": "gradient norm, before clipping",
-}
 
 Row = dict[str, float]
 
@@ -108,38 +95,3 @@ class Log:
         else:
             self.bar.n = step
             self.bar.set_description_str(line)
-
-
-def plot(logs: list[tuple[str, list[Row]]], panels: dict[str, list[str]]) -> Figure:
-    """A panel for each title, which shows those columns of every log. Lines with the same label share a colour."""
-    from matplotlib.figure import Figure
-
-    across = min(3, len(panels))
-    down = math.ceil(len(panels) / across)
-    figure, colours = Figure(figsize=(max(7.5, 5 * across), 3.8 * down), layout="constrained"), dict[str, str]()
-    for number, (title, columns) in enumerate(panels.items(), 1):
-        ax = figure.add_subplot(down, across, number, title=title, xlabel="step")
-        lines = {}
-        for name, rows in logs:
-            for column in columns:
-                label = f"{name} {column}".strip() if len(columns) > 1 else name
-                points = [(row["step"], row[column]) for row in rows if column in row]
-                style: Any = {"color": colours.setdefault(label, f"C{len(colours)}"), "lw": 1.2, "ms": 3}
-                if points:
-                    (lines[label],) = ax.plot(*zip(*points, strict=True), "o-" if len(points) < 50 else "-", **style)
-        if any(lines):
-            ax.legend(lines.values(), lines.keys())
-        ax.grid(alpha=0.25)
-    return figure
-
-
-def draw_curves(folder: Path) -> None:
-    """Plot every column of log.csv. Those in bits per byte share a panel."""
-    rows = read(folder)
-    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "step"]
-    panels = {_TITLES["train_bpb"]: [name for name in columns if name.endswith("_bpb")]}
-    panels |= {_TITLES.get(name, name): [name] for name in columns if not name.endswith("_bpb")}
-    try:
-        files.save_picture(plot([("", rows)], panels), folder / "curves.png")
-    except OSError as error:
-        say(f"note: cannot write {folder / 'curves.png'} ({error})")

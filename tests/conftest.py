@@ -15,11 +15,11 @@ from hypothesis import settings
 import prepare
 import programs
 import train
+from extras.analysis import figures
 from extras.recipe.gpt import RecipeGPT
 from model import GPT, GPTConfig
 from settings import Config, resolve
 from support import journal, source, validation
-from support import log as runlog
 from support.configurator import parse_args
 from support.dataset import Dataset
 from support.journal import Journal
@@ -56,7 +56,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
     # These would take most of a tiny run's time. One test draws the curves.
-    monkeypatch.setattr(runlog, "draw_curves", lambda folder: None)
+    monkeypatch.setattr(figures, "draw_curves", lambda folder: None)
     monkeypatch.setattr(programs, "_MANY", 150)
     monkeypatch.setattr(programs, "KEPT_DRAWS", 48)
     monkeypatch.setattr(journal, "SAMPLE_TOKENS", 0)

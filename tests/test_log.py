@@ -13,9 +13,9 @@ from conftest import ROOT, TINY, config, fit, result, resume, script, take_step,
 import checkpoint
 import train
 from extras.analysis import records
-from support import files, hardware, journal, log
+from extras.analysis.figures import draw_curves
+from support import hardware, journal, log
 from support.cli import InputError
-from support.log import draw_curves
 
 
 def test_the_log_has_the_learning_rate_and_the_gradient_norm_before_clipping(toy):
@@ -36,7 +36,7 @@ def test_a_run_with_an_older_log_resumes():
 
 def test_the_figure_plots_every_column(toy, monkeypatch):
     rows, figures = log.read(fit("run", "--consistency=1")), []
-    monkeypatch.setattr(files, "save_picture", lambda figure, path: figures.append(figure))
+    monkeypatch.setattr("extras.analysis.figures.save_picture", lambda figure, path: figures.append(figure))
     draw_curves(Path("run"))
     plotted = [list(line.get_ydata()) for ax in figures[0].axes for line in ax.lines]
     columns = [[row[name] for row in rows if name in row] for name in rows[-1] if name != "step"]

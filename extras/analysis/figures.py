@@ -1,5 +1,6 @@
-"""The figures of the results page and of compare.py, from the records alone."""
+"""The figures of a run's log, of the results page and of compare.py."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,52 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from support import log
+from support.cli import say
 from support.files import save_picture
+from support.log import Row
 
 Series = list[tuple[str, str, Any]]  # (a row's name, its colour, what to plot)
 _TRAINED = {"stack": "trained in one order", "loop": "trained in loops", "shuffle": "trained in random orders"}
+_TITLES = {
+    "loss": "training loss (nats per token, dropout on)",
+    "depth": "blocks run in the step",
+    "train_bpb": "bits per byte (averaged weights, dropout off)",
+    "lr": "AdamW's learning rate",
+    "grad_norm": "gradient norm, before clipping",
+}
+
+
+def plot(logs: list[tuple[str, list[Row]]], panels: dict[str, list[str]]) -> Figure:
+    """A panel for each title, which shows those columns of every log. Lines with the same label share a colour."""
+    across = min(3, len(panels))
+    down = math.ceil(len(panels) / across)
+    figure, colours = Figure(figsize=(max(7.5, 5 * across), 3.8 * down), layout="constrained"), dict[str, str]()
+    for number, (title, columns) in enumerate(panels.items(), 1):
+        ax = figure.add_subplot(down, across, number, title=title, xlabel="step")
+        lines = {}
+        for name, rows in logs:
+            for column in columns:
+                label = f"{name} {column}".strip() if len(columns) > 1 else name
+                points = [(row["step"], row[column]) for row in rows if column in row]
+                style: Any = {"color": colours.setdefault(label, f"C{len(colours)}"), "lw": 1.2, "ms": 3}
+                if points:
+                    (lines[label],) = ax.plot(*zip(*points, strict=True), "o-" if len(points) < 50 else "-", **style)
+        if any(lines):
+            ax.legend(lines.values(), lines.keys())
+        ax.grid(alpha=0.25)
+    return figure
+
+
+def draw_curves(folder: Path) -> None:
+    """Plot every column of log.csv. Those in bits per byte share a panel."""
+    rows = log.read(folder)
+    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "step"]
+    panels = {_TITLES["train_bpb"]: [name for name in columns if name.endswith("_bpb")]}
+    panels |= {_TITLES.get(name, name): [name] for name in columns if not name.endswith("_bpb")}
+    try:
+        save_picture(plot([("", rows)], panels), folder / "curves.png")
+    except OSError as error:
+        say(f"note: cannot write {folder / 'curves.png'} ({error})")
 
 
 def depth(ax: Axes, series: Series) -> None:
@@ -88,7 +131,7 @@ def draw(rows: dict[str, list[dict[str, Any]]], folder: Path, scale: str) -> Non
 def curves(runs: list[tuple[str, dict[str, Any]]]) -> Figure:
     """Train and val side by side, on one scale, with a line for each run."""
     panels = {f"{split} bits per byte, during training": [f"{split}_bpb"] for split in ("train", "val")}
-    figure = log.plot([(name, record["curve"]) for name, record in runs], panels)
+    figure = plot([(name, record["curve"]) for name, record in runs], panels)
     figure.axes[1].sharey(figure.axes[0])
     figure.axes[0].autoscale()
     return figure
