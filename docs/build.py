@@ -5,6 +5,7 @@ A table goes between its <!-- markers -->, in the README, the manual, or the pag
 
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -21,13 +22,15 @@ RECORDS = DOCS / "records"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 SPLITS = ("train", "val", "test")
 
-# paq8px's own figures: version 216 at -8, from the size of train + val less that of train.
+# paq8px's figures are of version 216 at -8: the compressed size of train + val, less that of train.
 TEXTS = {
-    "tinyshakespeare": ("`tinyshakespeare`, 1 MB", "1.724"),
+    "tinyshakespeare": ("Tiny Shakespeare, 1 MB", "1.724"),
     "bovary": ("Madame Bovary, 631 KB", "1.566"),
     "persuasion": ("Persuasion, 420 KB", "not run"),
     "thursday50": ("50 KB of a novel", "not run"),
 }
+METHODS = {"spectral": "the rescaler", "loop": "looping", "shuffle": "shuffling"}
+QUICK_MINUTES = 10  # config/quick.py's default
 
 Line = dict[str, str]
 
@@ -40,8 +43,13 @@ def note(name: str) -> Record:
     return json.loads((RECORDS / f"{name}.json").read_bytes())
 
 
-def table(lines: list[Line], rows: Rows) -> str:
-    machines = sorted({f"{r['hardware']}, torch {r['torch']}" for seeds in rows.values() for r in seeds})
+def runs(rows: Rows) -> list[Record]:
+    return [record for seeds in rows.values() for record in seeds]
+
+
+def table(lines: list[Line], some: list[Record]) -> str:
+    """A table, and the hardware of the runs in it."""
+    machines = sorted({f"{record['hardware']}, torch {record['torch']}" for record in some})
     return report.table(lines) + f"\n\nRun on {'; and on '.join(machines)}."
 
 
@@ -49,48 +57,106 @@ def scores(seeds: list[Record], splits: tuple[str, ...] = SPLITS) -> Line:
     return {f"{split} bpb": pairing.mean_and_spread(seeds, f"{split}_bpb") for split in splits}
 
 
-def keys(record: Record, names: str) -> Line:
-    return {name: f"{record['config'][name]:,g}" for name in names.split()}
+def options(record: Record, names: str) -> Line:
+    return {f"`{name}`": f"{record['config'][name]:,g}" for name in names.split()}
 
 
-def difference(row: list[Record], other: list[Record], split: str = "val") -> Line:
-    return {
-        f"{split} gap [95% over seeds]": pairing.gap(row, other, split),
-        f"{split}, 95% over text": pairing.over_text(row, other, split),
-    }
+def span(values: list[float], form: str) -> str:
+    """The least and the greatest, or one figure where they print alike."""
+    low, high = format(min(values), form), format(max(values), form)
+    return low if low == high else f"{low} to {high}"
 
 
-def listing(rows: Rows, names: str, splits: tuple[str, ...] = ("train", "val")) -> str:
+def listing(rows: Rows, names: str) -> str:
     lines = [
-        {"row": f"`{name.partition('+')[0]}`", "seeds": str(len(seeds))}
-        | keys(seeds[0], names)
+        {"run": f"`{name}`", "seeds": str(len(seeds))}
+        | options(seeds[0], names)
         | {"best step": "/".join(str(record["best_step"]) for record in seeds)}
-        | scores(seeds, splits)
+        | scores(seeds)
         for name, seeds in rows.items()
     ]
-    return table(lines, rows)
+    return table(lines, runs(rows))
 
 
 def contrasts(rows: Rows, pairs: list[str], splits: tuple[str, ...] = ("val", "test")) -> str:
     lines = []
     for a, b in map(str.split, pairs):
-        lines.append({"difference": f"`{a}` − `{b}`"})
+        line = {"comparison": f"`{a}` − `{b}`"}
         for split in splits:
-            lines[-1] |= difference(rows[a], rows[b], split)
+            line[f"{split} difference [95% over seeds]"] = pairing.gap(rows[a], rows[b], split)
+            line[f"95% over the {split} text"] = pairing.over_text(rows[a], rows[b], split)
+        lines.append(line)
     return report.table(lines)
+
+
+# The post's findings
+
+
+def interval(row: list[Record], control: list[Record]) -> tuple[float, float]:
+    """The 95% interval of the mean difference: over the seeds or, if there is only one, over the validation text."""
+    gaps = pairing.gaps(row, control)
+    if len(gaps) == 1:
+        return pairing.bootstrap(row, control)
+    half = pairing.t_quantile(len(gaps) - 1) * np.std(gaps, ddof=1) / np.sqrt(len(gaps))
+    return float(np.mean(gaps) - half), float(np.mean(gaps) + half)
+
+
+def verdict(low: float, high: float, post: float) -> str:
+    """Where the interval lies: against zero, and against the post's gain if it reports one."""
+    if low > 0:
+        return "hurts"
+    falls_short = post < min(low, 0)
+    if high < 0:
+        return "helps, but less than in the post" if falls_short else "helps"
+    return "no clear effect; any gain is less than the post's" if falls_short else "no clear effect"
+
+
+def finding(method: str, row: list[Record], control: list[Record], post: float) -> Line:
+    gaps = pairing.gaps(row, control)
+    low, high = interval(row, control)
+    seeds = f"{len(gaps)} seeds" if len(gaps) > 1 else "one seed †"
+    return {
+        "method": method,
+        "in the post": f"{post:+.4f}",
+        "here [95% interval]": f"{np.mean(gaps):+.4f} [{low:+.4f}, {high:+.4f}]",
+        "our scale": f"{row[0]['config']['train_tokens']:,} tokens, {seeds}",
+        "verdict": verdict(low, high, post),
+    }
+
+
+def findings() -> str:
+    cpu, little = load(), load("scarce")
+    post = {name: bpb for name, bpb in report.ROWS.items() if bpb}
+
+    def against_baseline(name: str, rows: Rows, suffix: str = "") -> Line:
+        return finding(METHODS[name] + suffix, rows[name], rows["baseline"], post[name] - post["baseline"])
+
+    lines = [against_baseline(name, cpu) for name in METHODS]
+    # Scores of two kinds are not paired as a rule. Here the kind is the very thing that is being tested.
+    single = cpu[report.ENSEMBLE_OF]
+    mixed = [records.view(record, record["ensemble"] | {"kind": record["kind"]}) for record in single]
+    name = f"an ensemble of {len(mixed[0]['orders'])} orders"
+    lines.append(finding(name, mixed, single, post["ensemble"] - post[report.ENSEMBLE_OF]))
+    lines += [against_baseline(name, little, ", on scarce text") for name in ("loop", "shuffle")]
+
+    sizes = span([row[0]["parameters"] / 1e6 for row in (single, cpu["baseline"])], ".1f")
+    legend = (
+        "Each figure is a change in validation bits per byte, so below zero is better. The ensemble is compared with\n"
+        "the same model in its best single order, and the other methods with the baseline. The post trains 5 to 10\n"
+        f"million parameters on 1.8 million tokens; our models have {sizes} million. A method helps or hurts only if\n"
+        "its whole interval is on one side of zero, and it gains less than in the post only if the whole interval is\n"
+        "above the post's figure."
+    )
+    if any("†" in line["our scale"] for line in lines):
+        legend += "\n\n† With one seed, the interval is over the validation text, so it holds only for that one model."
+    return f"{report.table(lines)}\n\n{legend}"
 
 
 # The study
 
 
-def study_rows() -> Rows:
-    """The stack and shuffling were best as config/cpu.py has them, so their tuned runs are the table's."""
-    shared = load()
-    return {name: shared[name] for name in ("baseline", "loop", "shuffle")} | load("study")
-
-
 def val_at(record: Record, train_bpb: float) -> float:
-    """Val bpb where the run first reaches this train bpb, on a straight line between its scorings."""
+    """Val bpb where the run first reaches this train bpb, on a straight line between its evaluations."""
     train, val = ([point[key] for point in record["curve"]] for key in ("train_bpb", "val_bpb"))
     return float(np.interp(-train_bpb, -np.minimum.accumulate(train), val))  # interp needs a rising axis
 
@@ -101,83 +167,62 @@ def memorization(rows: Rows) -> str:
     lines = []
     for level in np.linspace(min(train[0] for train in trains), max(map(min, trains)), 4)[1:]:
         gaps = [val_at(a, level) - val_at(b, level) for a, b in both]
-        lines.append({"train bpb": f"{level:.3f}", "val, shuffle − stack": pairing.spread(gaps, "+")})
+        lines.append({"train bpb": f"{level:.3f}", "val bpb, `shuffle` − `baseline`": pairing.spread(gaps, "+")})
     return report.table(lines)
 
 
 def study() -> dict[str, str]:
-    rows = study_rows()
-    trials, sizes = ({name: seeds for name, seeds in rows.items() if part in name} for part in ("_trial", "_size"))
-    finals = {name: seeds for name, seeds in rows.items() if name not in trials | sizes}
+    shared = load()  # the baseline and shuffling were best as config/cpu.py has them, so these are their tuned runs
+    rows = {name: shared[name] for name in ("baseline", "loop", "shuffle")} | load("study")
     contest = ["shuffle baseline", "shuffle baseline_long", "shuffle loop_tuned"]
     contest += ["loop_tuned baseline", "loop_tuned baseline_long"]
     samplers = ["permute baseline", "layerdrop baseline", "loop baseline"]
     samplers += ["loop_in_place loop", "sorted loop_in_place", "shuffle sorted"]
     return {
-        "trials": listing(trials, "muon_lr learning_rate weight_decay dropout"),
-        "finals": listing(finals, "max_iters dropout", SPLITS),
+        "finals": listing(rows, "max_iters dropout"),
         "contest": contrasts(rows, contest),
         "samplers": contrasts(rows, samplers, ("val",)),
         "memorization": memorization(rows),
-        "sizes": listing(sizes, "train_tokens max_iters weight_decay"),
     }
 
 
 # Scarce text
 
 
-def scarce() -> dict[str, str]:
+def scarce() -> str:
     rows, trigram, lines = load("scarce"), note("scarce_ngram"), []
     for name, seeds in rows.items():
-        line = {"row": f"`{name}`"} | keys(seeds[0], "weight_decay dropout max_iters")
+        line = {"run": f"`{name}`"} | options(seeds[0], "weight_decay dropout max_iters")
         for split in "train", "val":
-            line[f"last {split}"] = f"{np.mean([record['curve'][-1][f'{split}_bpb'] for record in seeds]):.2f}"
+            last = np.mean([record["curve"][-1][f"{split}_bpb"] for record in seeds])
+            line[f"{split} at the last step"] = f"{last:.2f}"
         lines.append(line | scores(seeds, ("val", "test")))
-    lines.append({"row": f"Kneser-Ney {trigram['n']}-gram"} | scores([trigram], ("val", "test")))
-    gaps = contrasts(rows, ["shuffle baseline", "shuffle baseline_tuned", "shuffle loop"])
-    search = listing(load("scarce/search"), "weight_decay dropout max_iters")
-    return {"scarce": f"{table(lines, rows)}\n\n{gaps}", "scarce search": search}
+    lines.append({"run": f"Kneser-Ney {trigram['n']}-gram"} | scores([trigram], ("val", "test")))
+    gaps = contrasts(rows, ["shuffle baseline", "shuffle baseline_tuned", "loop baseline", "shuffle loop"])
+    return f"{table(lines, runs(rows))}\n\n{gaps}"
 
 
 def draw_scarce() -> None:
-    rows, names = load("scarce"), {"baseline": "baseline", "loop": "looping", "shuffle": "shuffling"}
-    save_picture(figures.curves([(label, rows[name][0]) for name, label in names.items()]), DOCS / "figures/scarce.png")
+    rows = load("scarce")
+    first_seeds = [(METHODS.get(name, name), rows[name][0]) for name in ("baseline", "loop", "shuffle")]
+    save_picture(figures.curves(first_seeds), DOCS / "figures/scarce.png")
 
 
-# The ladder, and the search for the record
-
-
-def against_controls(rows: Rows, controls: Rows) -> str:
-    """Each run against the latest of those before it that has the most of its flags, and no others."""
-    runs = controls | rows
-    words = {name: set(seeds[0]["command"].split()) for name, seeds in runs.items()}
-    lines = []
-    for name, seeds in rows.items():
-        line = {"trial": name.replace("_", " "), "minutes": f"{report.minutes(seeds[0]):.1f}"}
-        line |= scores(seeds, ("val",))
-        before = [other for other in list(runs)[: list(runs).index(name)] if words[other] <= words[name]]
-        if fits := [other for other in before if runs[other][0]["val_bytes"] == seeds[0]["val_bytes"]]:
-            control = max(reversed(fits), key=lambda other: len(words[other]))
-            line["against"] = control.replace("_", " ")
-            line["adds"] = " ".join(f"`{flag}`" for flag in sorted(words[name] - words[control]))
-            line["gap"] = f"{seeds[0]['val_bpb'] - runs[control][0]['val_bpb']:+.4f}"
-            line["95% over text"] = pairing.over_text(seeds, runs[control])
-        lines.append(line)
-    return table(lines, rows)
+# The ladder
 
 
 def rungs(rows: Rows, method: str) -> list[tuple[str, str]]:
+    """The method's row and the baseline's at each size, from the smallest up."""
     names = sorted((name for name in rows if name.startswith(method)), key=lambda name: rows[name][0]["parameters"])
     return [(name, name.replace(method, "baseline")) for name in names]
 
 
 def ladder() -> dict[str, str]:
-    rows, search, leads = load("ladder"), load("ladder/search"), load("ladder/leads")
+    rows = load("ladder")
+    by_size = dict(sorted(rows.items(), key=lambda row: row[1][0]["parameters"]))
     return {
-        "rungs": listing(rows, "train_tokens max_iters weight_decay", SPLITS),
+        "rungs": listing(by_size, "train_tokens max_iters weight_decay"),
         "rung gaps": contrasts(rows, [" ".join(pair) for name in ("shuffle", "loop") for pair in rungs(rows, name)]),
-        "ladder search": listing(search, "max_iters weight_decay"),
-        "leads": against_controls(leads, search),
     }
 
 
@@ -187,37 +232,63 @@ def draw_ladder() -> None:
     for method, colour in ("shuffle", "C3"), ("loop", "C2"):
         pairs = [(rows[a], rows[b]) for a, b in rungs(rows, method)]
         sizes = [row[0]["parameters"] / 1e6 for row, _ in pairs]
-        ax.plot(sizes, [np.mean(pairing.gaps(*pair)) for pair in pairs], "o-", color=colour, label=method)
+        ax.plot(sizes, [np.mean(pairing.gaps(*pair)) for pair in pairs], "o-", color=colour, label=METHODS[method])
         for size, pair in zip(sizes, pairs, strict=True):
             ax.vlines(size, *pairing.bootstrap(*pair), color=colour)
     ax.axhline(0, color="k", lw=1)
-    ax.set(xlabel="millions of parameters", ylabel="val bpb, less the stack's")
-    ax.set_title("Against the stack, at 60 epochs (below 0 is better; bars are 95% over text)")
+    ax.set(xlabel="millions of parameters", ylabel="val bpb minus the baseline's (below 0 is better)")
+    ax.set_title("After 60 epochs, with 95% intervals over the validation text")
     ax.grid(alpha=0.25)
     ax.legend()
     save_picture(figure, DOCS / "figures/ladder.png")
 
 
-# Beyond the post
+# The tuned recipe
+
+
+def is_shakespeare(record: Record) -> bool:
+    """Whether it trained on the post's text, with any tokenizer."""
+    return record["dataset"].partition("_")[0] == "shakespeare"
+
+
+def has_ngram(record: Record) -> bool:
+    return bool(record["config"]["ngram"])
+
+
+def net_alone(seeds: list[Record], digits: int = 4) -> str:
+    """Each seed's val bpb without its n-gram. Earlier releases did not measure it."""
+    if not has_ngram(seeds[0]):
+        return "the same"
+    found = [f"{record['val_net_bpb']:.{digits}f}" if "val_net_bpb" in record else "not recorded" for record in seeds]
+    return "not recorded" if set(found) == {"not recorded"} else ", ".join(found)
 
 
 def how(record: Record) -> Line:
-    kind = record["kind"] + (", with a 4-gram" if record["config"].get("ngram") else "")
-    return {"kind": kind, "context": f"{record['context']:,}", "stride": f"{record['stride']:,}"}
+    return {"kind": record["kind"], "context": f"{record['context']:,}", "stride": f"{record['stride']:,}"}
+
+
+def precision(record: Record) -> str:
+    return "bfloat16" if "bfloat16" in record["hardware"] else "float32"
 
 
 def against_the_post() -> str:
     """Only scores at the post's own context and stride stand beside its figures."""
-    quick, lines = [("quick", seeds) for name, seeds in load("quick").items() if name.startswith("shakespeare")], []
+    quick = [("quick", seeds) for seeds in load("quick").values() if is_shakespeare(seeds[0])]
+    lines = []
     for name, seeds in [*quick, *load("record").items()]:
         alike = list(filter(records.is_as_post, map(records.as_post, seeds)))
-        line = {"model": f"`config/{name}.py`" + (", 4-gram mixed in" if seeds[0]["config"].get("ngram") else "")}
-        minutes, steps = np.mean([(report.minutes(r), r["config"]["max_iters"]) for r in seeds], axis=0)
-        dtype = ", bfloat16" if "bfloat16" in seeds[0]["hardware"] else ""
-        line |= {"trained for": f"{steps:,.0f} steps, {minutes:.0f} minutes of two cores{dtype}"}
-        lines.append(line | {"val bpb": ", ".join(f"{record['val_bpb']:.4f}" for record in alike)})
+        minutes = span([report.minutes(record) for record in alike], ".0f")
+        lines.append(
+            {
+                "model": f"`config/{name}.py`, with {'an' if has_ngram(alike[0]) else 'no'} n-gram",
+                "training": f"{minutes} minutes on two cores, {precision(alike[0])}",
+                "validation bpb, by seed": ", ".join(f"{record['val_bpb']:.4f}" for record in alike),
+                "the net alone": net_alone(alike),
+            }
+        )
     for model, row in ("the post's best single model", "shuffle_5m"), ("the post's ensemble of 16 orders", "ensemble"):
-        lines.append({"model": model, "trained for": "20,000 steps of a GPU", "val bpb": f"{report.ROWS[row]:.4f}"})
+        line = {"model": model, "training": "20,000 steps on a GPU"}
+        lines.append(line | {"validation bpb, by seed": f"{report.ROWS[row]:.4f}", "the net alone": "the same"})
     return report.table(lines)
 
 
@@ -225,66 +296,60 @@ def record_scores() -> str:
     rows, lines = load("record"), []
     for name, (record,) in rows.items():
         for scored in record, records.view(record, record["adaptive"]):
-            lines.append({"run": f"`{name}`"} | how(scored) | scores([scored], ("val", "test")))
-    lines.append({"run": "PPMd", "kind": "adaptive"} | scores([note("ppmd")], ("val", "test")))
-    return table(lines, rows)
+            lines.append({"model": f"`{name}`"} | how(scored) | scores([scored], ("val", "test")))
+    lines.append({"model": "PPMd", "kind": "adaptive"} | scores([note("ppmd")], ("val", "test")))
+    return table(lines, runs(rows))
 
 
 def other_texts() -> str:
-    rows = {name: seeds for name, seeds in load("quick").items() if not name.startswith("shakespeare")}
+    others = [record for record in runs(load("quick")) if not is_shakespeare(record)]
     lines = []
-    for (record,) in rows.values():
-        line = {"dataset": f"`{record['dataset']}`", "minutes": f"{report.minutes(record):.1f}"}
-        lines.append(line | how(record) | scores([record], ("val",)))
-    return table(lines, rows)
+    for record in others:
+        line = {"dataset": f"`{record['dataset']}`", "minutes": f"{report.minutes(record):.1f}"} | how(record)
+        lines.append(line | {"val bpb, with the n-gram": f"{record['val_bpb']:.4f}"})
+        lines[-1]["the net alone"] = net_alone([record])
+    return table(lines, others)
 
 
 def against_compressors() -> str:
-    """These learn as they read, so only our adaptive scores stand beside them."""
-    rows, lines = load("quick"), []
-    for name, (title, paq8px) in TEXTS.items():
-        (record,) = rows[name]
-        line = {"text": title, "minutes": f"{report.minutes(record):.1f}"}
-        line["ours, `--adapt`"] = f"{record['adaptive']['val_bpb']:.3f}"
-        lines.append(line | {"paq8px's": paq8px, "PPMd": f"{note('ppmd-texts')['val_bpb'][name]:.3f}"})
+    """A compressor learns as it reads, so only our adaptive scores stand beside it."""
+    adapted = [r for r in runs(load("quick")) if "adaptive" in r and r["config"]["minutes"] == QUICK_MINUTES]
+    lines = []
+    for dataset, (title, paq8px) in TEXTS.items():
+        for record in (records.view(r, r["adaptive"]) for r in adapted if r["dataset"] == dataset):
+            lines.append(
+                {
+                    "text": title,
+                    "minutes of training": f"{report.minutes(record):.1f}",
+                    "ours, with the n-gram": f"{record['val_bpb']:.3f}",
+                    "the net alone": net_alone([record], 3),
+                    "paq8px": paq8px,
+                    "PPMd": f"{note('ppmd-texts')['val_bpb'][dataset]:.3f}",
+                }
+            )
     return report.table(lines)
-
-
-def small_texts() -> str:
-    rows, lines = load("small_texts"), []
-    for (record,) in rows.values():
-        line = {"text": f"`{record['dataset']}`", "program": record["config"]["program"]}
-        line |= keys(record, "train_tokens n_layer n_embd block_size max_iters dropout weight_decay consistency")
-        line["best step"] = str(record["best_step"])
-        line |= {"minutes": f"{report.minutes(record):.1f}", "static": f"{record['val_bpb']:.4f}"}
-        lines.append(line | {"adaptive": f"{record['adaptive']['val_bpb']:.4f}" if "adaptive" in record else ""})
-    return table(lines, rows)
 
 
 def pieces() -> str:
     rows, lines = load("pieces"), []
     whole = rows.pop("all")
-    for key, seeds in sorted(rows.items(), key=lambda row: -row[1][0]["val_bpb"]):
-        line = {"without": f"`{key}`", "minutes": f"{report.minutes(seeds[0]):.1f}"}
-        lines.append(line | scores(seeds, ("val",)) | difference(seeds, whole))
-    return table(lines, rows)
+    for option, seeds in sorted(rows.items(), key=lambda row: -row[1][0]["val_bpb"]):
+        line = {"option turned off": f"`{option}`", "minutes": f"{report.minutes(seeds[0]):.1f}"}
+        line |= scores(seeds, ("val",)) | {"difference": f"{np.mean(pairing.gaps(seeds, whole)):+.4f}"}
+        lines.append(line | {"95% over the val text": pairing.over_text(seeds, whole)})
+    return table(lines, runs(rows))
 
 
-def fine_tuning() -> dict[str, str]:
-    def listed(rows: Rows) -> str:
-        lines = []
-        for (record,) in sorted(rows.values(), key=lambda row: (row[0]["dataset"], row[0]["val_bpb"])):
-            parent = record["parent"]
-            line = {"text": record["dataset"], "from": Path(record["config"]["init_from"]).name}
-            line |= keys(record, "muon_lr weight_decay max_iters") | {"best step": str(record["best_step"])}
-            line |= {
-                "minutes": f"{report.minutes(record):.1f}",
-                "parent's val": f"{parent['val_bpb']:.4f}" if parent else "",
-            }
-            lines.append(line | scores([record], ("val",)))
-        return table(lines, rows)
-
-    return {"fine-tuning search": listed(load("fine_tuning/search")), "fine-tuning": listed(load("fine_tuning"))}
+def fine_tuning() -> str:
+    both, lines = runs(load("fine_tuning")), []
+    for record in both:
+        start = record["parent"]
+        line = {"starting model": f"`{Path(record['config']['init_from']).name}`" if start else "none"}
+        line |= options(record, "muon_lr weight_decay max_iters")
+        line |= {"best step": str(record["best_step"]), "minutes": f"{report.minutes(record):.1f}"}
+        line["val bpb before"] = f"{start['val_bpb']:.4f}" if start else ""
+        lines.append(line | {"val bpb after": f"{record['val_bpb']:.4f}"})
+    return table(lines, both)
 
 
 def explained() -> str:
@@ -294,38 +359,68 @@ def explained() -> str:
         own = probe["own_order"]
         line = {"run": f"`{name}`", "bpb": f"{own:.4f}"}
         line |= {f"{kind} ({part['share']:.0%})": f"{part['bpb']:.4f}" for kind, part in probe["copying"].items()}
-        line["in random order"] = f"{np.mean(probe['permuted']) - own:+.4f}"
-        line["without a block"] = f"{np.mean(probe['left_out']) - own:+.4f}"
-        lines.append(line | {"likeness": f"{views.pair_likeness(probe).mean():.2f}"})
-    return table(lines, rows)
+        line["in a random order"] = f"{np.mean(probe['permuted']) - own:+.4f}"
+        line["without one block"] = f"{np.mean(probe['left_out']) - own:+.4f}"
+        lines.append(line | {"likeness of blocks": f"{views.pair_likeness(probe).mean():.2f}"})
+    return table(lines, runs(rows))
 
 
 # Speed
 
 
+def timed_runs() -> list[Record]:
+    return [note(path.stem) for path in sorted(RECORDS.glob("run-*.json"))]
+
+
 def whole_runs() -> str:
     lines = []
-    for result in (note(path.stem) for path in sorted(RECORDS.glob("run-*.json"))):
+    for result in timed_runs():
         line = {"command": f"`{result['command']}`", "hardware": result["hardware"]} | scores([result], ("val",))
         line["minutes"] = f"{report.minutes(result):.1f}"
-        lines.append(line | {"of which scoring": f"{result['eval_seconds'] / result['seconds']:.0%}"})
+        lines.append(line | {"share spent on evaluation": f"{result['eval_seconds'] / result['seconds']:.0%}"})
     return report.table(lines)
+
+
+def threads(record: Record) -> str:
+    return record["hardware"].partition("threads: ")[2].partition(",")[0]
+
+
+def durations() -> str:
+    """A line for each config and each way in which it was run."""
+    cpu, little = load(), load("scarce")
+    configs = {f"`{name}.py`": cpu[name] for name in report.ROWS if name in cpu}
+    configs["`shuffle.py`"] += [r for r in timed_runs() if r["command"] == "python train.py config/shuffle.py"]
+    configs |= {f"`{name}.py` with `scarce.py`": little[name] for name in ("baseline", "loop", "shuffle")}
+    lines = []
+    for config, some in configs.items():
+        minutes = defaultdict(list)
+        for record in some:
+            minutes[threads(record), precision(record)].append(report.minutes(record))
+        for (count, dtype), times in sorted(minutes.items()):
+            lines.append({"config": config, "threads": count, "precision": dtype, "minutes": f"{np.mean(times):.1f}"})
+    processors = sorted({record["hardware"].partition(",")[0] for record in runs(configs)})
+    legend = (
+        "Each time is the mean of the recorded runs, with evaluation included. On one thread it is processor time.\n"
+        f"The processors were {' and '.join(processors)}."
+    )
+    return f"{report.table(lines)}\n\n{legend}"
 
 
 def blocks() -> dict[str, str]:
     """The text for each marker."""
-    found = report.blocks(DOCS) | study() | scarce() | ladder() | fine_tuning()
-    found["search"] = against_controls(load("search"), {})
+    found = report.blocks(DOCS) | study() | ladder() | {"fine-tuning": fine_tuning()}
     found["benchmarks"] = "\n\n".join(report.benchmark(note(path.stem)) for path in sorted(RECORDS.glob("bench-*")))
     for maker in (
+        findings,
+        scarce,
         against_the_post,
         record_scores,
         other_texts,
         against_compressors,
-        small_texts,
         pieces,
         explained,
         whole_runs,
+        durations,
     ):
         found[maker.__name__.replace("_", " ")] = maker()
     return found

@@ -6,7 +6,7 @@ import runpy
 import pytest
 from conftest import ROOT
 
-from extras.analysis import records, report
+from extras.analysis import pairing, records, report
 
 BUILD = runpy.run_path(str(ROOT / "docs/build.py"))
 
@@ -34,10 +34,34 @@ def test_no_rehearsal_is_among_the_full_scale_records():
     assert not [name for name in records.load(ROOT / "docs/records/full") if "+" in name]
 
 
-@pytest.mark.parametrize("flags, control", [("--a --c --d", "1"), ("--b --a", "2"), ("--e", "0")])
-def test_a_trial_is_held_against_the_one_that_it_extends(flags, control):
-    model = records.read(ROOT / "docs/records/cpu/baseline-seed1.json")
-    runs = enumerate([("", 3), ("--a", 2.5), ("--b", 2), (flags, 1)])
-    rows = {str(i): [model | {"command": f"train.py {given}", "val_bpb": bpb}] for i, (given, bpb) in runs}
-    cells = BUILD["against_controls"](rows, {}).splitlines()[5].split(" | ")
-    assert (cells[3], float(cells[5])) == (control, 1 - rows[control][0]["val_bpb"])
+@pytest.mark.parametrize(
+    "low, high, post, words",
+    [
+        (-3, -1, -2, "helps"),
+        (-3, -1, -4, "helps, but less than in the post"),
+        (-3, 1, -2, "no clear effect"),
+        (-3, 0, -2, "no clear effect"),
+        (-1, 3, -2, "no clear effect; any gain is less than the post's"),
+        (-1, 3, 4, "no clear effect"),
+        (1, 3, -2, "hurts"),
+    ],
+)
+def test_a_verdict_claims_only_what_its_interval_shows(low, high, post, words):
+    assert BUILD["verdict"](low, high, post) == words
+
+
+def test_a_finding_has_the_interval_over_seeds_unless_there_is_only_one():
+    rows = records.load(ROOT / "docs/records/cpu")
+    loop, baseline = rows["loop"], rows["baseline"]
+    assert BUILD["finding"]("", loop, baseline, -1)["here [95% interval]"] == pairing.gap(loop, baseline)
+    one = BUILD["finding"]("", loop[:1], baseline, -1)
+    assert one["here [95% interval]"].endswith(pairing.over_text(loop[:1], baseline)) and "one seed" in one["our scale"]
+
+
+def test_the_net_alone_is_shown_only_from_the_same_evaluation():
+    old = records.read(ROOT / "docs/records/cpu/record/record_hour-seed1.json")
+    old["config"]["ngram"] = 0.25
+    old["val_net_bpb"] = 1.5  # at another context and stride than the post's
+    new = old | {"as_post": old["as_post"] | {"val_net_bpb": 1.6}}
+    assert BUILD["net_alone"]([records.as_post(old)]) == "not recorded"
+    assert BUILD["net_alone"]([records.as_post(new), records.as_post(old)]) == "1.6000, not recorded"
