@@ -1,4 +1,4 @@
-"""Score Kneser-Ney n-grams of config/scarce.py's slice. Val chooses n, and only that one is scored on test."""
+"""Evaluate Kneser-Ney n-grams of config/scarce.py's text. Val chooses n, and only that one is evaluated on test."""
 
 import json
 
@@ -14,8 +14,8 @@ data = Dataset("shakespeare")
 
 
 def score(n: int, split: str) -> float:
-    ngram, tokens = Ngram(data.tokenizer.vocab_size, share=1, n=n), data.tokens(split)
-    ngram.count(spread(data.tokens("train"), TRAIN_TOKENS))
+    train, tokens = spread(data.tokens("train"), TRAIN_TOKENS), data.tokens(split)
+    ngram = Ngram(data.tokenizer.vocab_size, share=1, texts=[train], n=n)
     text, bits = torch.from_numpy(tokens.astype(np.int64)), np.zeros(len(tokens))
     for start, first, end in scoring.windows(len(tokens), CONTEXT, STRIDE):
         probs = ngram.probs(text[None, start : end - 1], end - first)[0]
