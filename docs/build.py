@@ -108,7 +108,7 @@ def verdict(low: float, high: float, post: float) -> str:
     falls_short = post < min(low, 0)
     if high < 0:
         return "helps, but less than in the post" if falls_short else "helps"
-    return "no clear effect; any gain is less than the post's" if falls_short else "no clear effect"
+    return "no clear effect; a gain as large as the post's is ruled out" if falls_short else "no clear effect"
 
 
 def finding(method: str, row: list[Record], control: list[Record], post: float) -> Line:
@@ -117,8 +117,8 @@ def finding(method: str, row: list[Record], control: list[Record], post: float) 
     seeds = f"{len(gaps)} seeds" if len(gaps) > 1 else "one seed †"
     return {
         "method": method,
-        "in the post": f"{post:+.4f}",
-        "here [95% interval]": f"{np.mean(gaps):+.4f} [{low:+.4f}, {high:+.4f}]",
+        "change in bpb, in the post": f"{post:+.4f}",
+        "change here [95% interval]": f"{np.mean(gaps):+.4f} [{low:+.4f}, {high:+.4f}]",
         "our scale": f"{row[0]['config']['train_tokens']:,} tokens, {seeds}",
         "verdict": verdict(low, high, post),
     }
@@ -137,15 +137,15 @@ def findings() -> str:
     mixed = [records.view(record, record["ensemble"] | {"kind": record["kind"]}) for record in single]
     name = f"an ensemble of {len(mixed[0]['orders'])} orders"
     lines.append(finding(name, mixed, single, post["ensemble"] - post[report.ENSEMBLE_OF]))
-    lines += [against_baseline(name, little, ", on scarce text") for name in ("loop", "shuffle")]
+    lines += [
+        against_baseline(name, little, ", on less text") | {"change in bpb, in the post": ""}
+        for name in ("loop", "shuffle")
+    ]
 
-    sizes = span([row[0]["parameters"] / 1e6 for row in (single, cpu["baseline"])], ".1f")
     legend = (
-        "Each figure is a change in validation bits per byte, so below zero is better. The ensemble is compared with\n"
-        "the same model in its best single order, and the other methods with the baseline. The post trains 5 to 10\n"
-        f"million parameters on 1.8 million tokens; our models have {sizes} million. A method helps or hurts only if\n"
-        "its whole interval is on one side of zero, and it gains less than in the post only if the whole interval is\n"
-        "above the post's figure."
+        "Each figure is a change in validation bits per byte, at each run's best checkpoint, so below zero is better.\n"
+        "The ensemble is compared with the same shuffled model in its best single order, and the other methods with\n"
+        "the baseline. A method helps or hurts only if its whole interval is on one side of zero."
     )
     if any("†" in line["our scale"] for line in lines):
         legend += "\n\n† With one seed, the interval is over the validation text, so it holds only for that one model."
@@ -256,11 +256,8 @@ def has_ngram(record: Record) -> bool:
 
 
 def net_alone(seeds: list[Record], digits: int = 4) -> str:
-    """Each seed's val bpb without its n-gram. Earlier releases did not measure it."""
-    if not has_ngram(seeds[0]):
-        return "the same"
-    found = [f"{record['val_net_bpb']:.{digits}f}" if "val_net_bpb" in record else "not recorded" for record in seeds]
-    return "not recorded" if set(found) == {"not recorded"} else ", ".join(found)
+    """Each seed's val bpb without its n-gram, where that was recorded. A table leaves out a column that is empty."""
+    return ", ".join(f"{record['val_net_bpb']:.{digits}f}" for record in seeds if "val_net_bpb" in record)
 
 
 def how(record: Record) -> Line:
@@ -288,7 +285,7 @@ def against_the_post() -> str:
         )
     for model, row in ("the post's best single model", "shuffle_5m"), ("the post's ensemble of 16 orders", "ensemble"):
         line = {"model": model, "training": "20,000 steps on a GPU"}
-        lines.append(line | {"validation bpb, by seed": f"{report.ROWS[row]:.4f}", "the net alone": "the same"})
+        lines.append(line | {"validation bpb, by seed": f"{report.ROWS[row]:.4f}"})
     return report.table(lines)
 
 

@@ -41,7 +41,7 @@ def test_no_rehearsal_is_among_the_full_scale_records():
         (-3, -1, -4, "helps, but less than in the post"),
         (-3, 1, -2, "no clear effect"),
         (-3, 0, -2, "no clear effect"),
-        (-1, 3, -2, "no clear effect; any gain is less than the post's"),
+        (-1, 3, -2, "no clear effect; a gain as large as the post's is ruled out"),
         (-1, 3, 4, "no clear effect"),
         (1, 3, -2, "hurts"),
     ],
