@@ -77,9 +77,11 @@ class Run:
         return torch.from_numpy(self.tokenizer.encode(text).astype(np.int64)).to(self.model.wte.weight.device)
 
     @torch.no_grad()
-    def logits(self, text: str | Tensor, order: AnyOrder = None) -> Tensor:
+    def logits(self, text: str | Tensor | np.ndarray, order: AnyOrder = None) -> Tensor:
         """The next token's logits (T, vocab_size) at each position of a text or of its tokens, up to block_size."""
-        tokens = self.encode(text) if isinstance(text, str) else text
+        tokens = self.encode(text) if isinstance(text, str) else self.encode("").new_tensor(text.tolist())
+        if not tokens.numel():
+            raise InputError("the text is empty; logits need at least one token")
         return self.model(tokens, order=self.pick(order))[0].reshape(*tokens.shape, -1)
 
     def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
@@ -113,9 +115,7 @@ class Run:
         return [self.draws[(first + i) % len(self.draws)] for i in range(count)]
 
     def dataset(self) -> dataset.Dataset:
-        if not any(dataset.exists(self.cfg.dataset, root) for root in self.roots):
-            prepare.ensure(self.cfg.dataset)
-        return dataset.reopen(self.cfg.dataset, self.fingerprint, self.roots)
+        return prepare.reopen(self.cfg.dataset, self.fingerprint, self.roots)
 
     def tokens(self, split: str) -> np.ndarray:
         """A split's tokens. Of train, only those that the run trained on."""

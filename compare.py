@@ -85,9 +85,15 @@ def _print_edits(first: str, second: str, runs: dict[str, Record]) -> None:
     print("\n".join([*lines[:_MOST_LINES], *more, ""]))
 
 
+def _path(run: Run | str | Path) -> Path:
+    """A run's folder, or a result file."""
+    path = run.path if isinstance(run, Run) else Path(run)
+    return path.parent if path.name in ("best.pt", "ckpt.pt", "result.json") else path
+
+
 def runs(*given: Run | str | Path) -> Figure:
     """Print how runs, run folders or result files compare with the first of them. Returns their curves."""
-    paths = [run.path.parent if isinstance(run, Run) else Path(run) for run in given]
+    paths = [_path(run) for run in given]
     found = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in paths}
     if len(found) < 2:
         raise cli.InputError("there is only one run here; give two or more to compare")

@@ -67,7 +67,7 @@ class GPT(nn.Module):
         x = dropout(self.wte(idx), self.config.dropout if self.training else 0)  # (B, T, C)
         x = self.trunk(x, order)
         logits = self.predict(x, idx)  # (B, T, vocab_size)
-        loss = None if targets is None else self.loss(logits, targets)
+        loss = None if targets is None else self.loss(logits, torch.atleast_2d(targets))
         return logits, loss
 
     def trunk(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:

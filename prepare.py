@@ -175,6 +175,13 @@ def ensure(name: str) -> None:
             time.sleep(0.1)
 
 
+def reopen(name: str, fingerprint: str, roots: list[Path]) -> dataset.Dataset:
+    """A run's dataset. A built-in one is prepared again only if none of these data folders has it."""
+    if not any(dataset.exists(name, root) for root in roots):
+        ensure(name)
+    return dataset.reopen(name, fingerprint, roots)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = cli.parser(__doc__)
     parser.add_argument("--input", type=Path, help="a text, a table or JSON, or a folder of them; up to 500 MB")

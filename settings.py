@@ -139,14 +139,14 @@ def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] 
 
     def read(scale: str, chosen: dict[str, Any], sizes: Any = _stand_in_sizes) -> Config:
         # Files compute other values from these four, so they see the final ones from the start.
-        visible = {name: chosen[name] for name in ("dataset", "minutes", "speed", "init_from") if name in chosen}
-        values = asdict(Config(scale=scale, **visible))
+        final = {name: chosen[name] for name in ("dataset", "minutes", "speed", "init_from") if name in chosen}
+        values = asdict(Config(scale=scale, **final))
         if scale == "cpu":
             values = apply_file(Config, HERE / "config/cpu.py", values)
         values |= inherited or {}
         for path in files:
             values = apply_file(Config, path, values, dataset_sizes=sizes)
-        return Config(**values | flags)
+        return Config(**values | flags | final)
 
     # The scale's values apply first, yet a later file or flag may name the scale, or the device and
     # dataset that it depends on. So the files are tried under each scale, and then read for good.

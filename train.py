@@ -41,7 +41,7 @@ def fit(run: "Training", until: int, journal: Journal | None = None) -> None:
         order = programs.draw(cfg, stream(cfg, ORDERS, step), step)
 
         # Forward and backward, over as many windows at a time as fit in memory.
-        torch.manual_seed(stream(cfg, DROPOUT, step).integers(2**63, size=ranks.count())[ranks.mine()])
+        hardware.seed(run.device, stream(cfg, DROPOUT, step).integers(2**63, size=ranks.count())[ranks.mine()])
         model.zero_grad()  # to None, so that a block left out of the order gets no update and no weight decay
         means: dict[str, Any] = {}  # each tensor or number in here becomes a column of log.csv
         for rows in batch[ranks.mine() :: ranks.count()].split(run.micro_batch_size):
@@ -128,6 +128,12 @@ def stream(cfg: Config, purpose: int, step: int) -> np.random.Generator:
     return np.random.default_rng([cfg.seed, purpose, step])
 
 
+def to_average(model: GPT) -> list[Tensor]:
+    """Buffers, such as the rescaler's maps, are averaged with the weights, so that the two still fit each other."""
+    buffers = [b for b in model.buffers() if b.is_floating_point() and b.isfinite().all()]  # so not a mask with -inf
+    return [*model.parameters(), *buffers]
+
+
 def second_order(cfg: Config, step: int) -> list[int]:
     return programs.draw(cfg, stream(cfg, SECOND_ORDERS, step), step) if cfg.consistency else []
 
@@ -146,10 +152,7 @@ class Training:
         torch.manual_seed(cfg.seed)
         self.model = checkpoint.build_model(cfg, data.tokenizer).to(self.device)
         self.ema = copy.deepcopy(self.model).eval().requires_grad_(False)
-        # Buffers, such as the rescaler's maps, are averaged with the weights, so that the two still fit each other.
-        self.live, self.averaged = (
-            [*m.parameters(), *(b for b in m.buffers() if b.is_floating_point())] for m in (self.model, self.ema)
-        )
+        self.live, self.averaged = to_average(self.model), to_average(self.ema)
         self.optimizers = make_optimizers(self.model, cfg, self.dtype)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == "float16")
         self.compiled = cfg.compile and hardware.compile_parts(self.model, self.device)

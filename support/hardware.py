@@ -199,5 +199,18 @@ def explaining_compile_errors() -> Iterator[None]:
         raise InputError(f"compiling failed ({_first_line(error)}); {remedy}") from error
 
 
+def seed(device: torch.device, number: int) -> None:
+    """torch.manual_seed. Where no GPU is in use, that spends a millisecond on noting the call for later."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(int(number))
+
+
+@contextlib.contextmanager
+def fixed_randomness(device: torch.device) -> Iterator[None]:
+    """For the self-checks, in case an edited model leaves dropout on. The caller's random state is left as it was."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        seed(device, 0)
+        yield
+
+
 def to_device(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
     return rows.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else rows.to(device)

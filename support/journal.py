@@ -34,7 +34,7 @@ from support.validation import Validation, evaluated_steps
 if TYPE_CHECKING:
     from train import Training
 
-DEADLINE = "LAYERSHUFFLE_STOP_AT"  # reproduce.py --hours sets this variable, to a value of time.time()
+DEADLINE = "LAYERSHUFFLE_STOP_AT"  # reproduce.py sets this variable for --hours, to a value of time.time()
 SAMPLE_TOKENS = 60  # of the text that a finished run shows
 
 
@@ -220,10 +220,11 @@ class Journal:
 
     def _announce(self, result: dict[str, Any]) -> None:
         cfg, data = self.cfg, self.training.data
-        run = checkpoint.Run(cfg, self.training.ema, self.order, data.tokenizer, self.constants["opening"])
-        sample = run.generate(seed=0, max_new_tokens=SAMPLE_TOKENS).strip()
-        sample = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", sample)  # a terminal would act on these
-        say(f"\na sample from the model:\n\n{sample}\n")
+        if DEADLINE not in os.environ:  # reproduce.py keeps the output, and a sample may quote the training text
+            run = checkpoint.Run(cfg, self.training.ema, self.order, data.tokenizer, self.constants["opening"])
+            sample = run.generate(seed=0, max_new_tokens=SAMPLE_TOKENS).strip()
+            sample = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", sample)  # a terminal would act on these
+            say(f"\na sample from the model:\n\n{sample}\n")
 
         how = f"static, {sliding(cfg, result['stride'], result['context'])}, {self.validation.name(self.order)}"
         say(f"RESULT  {cfg.dataset} val: {result['val_bpb']:.4f} bpb (bits per byte, lower is better; {how})")

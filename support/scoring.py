@@ -59,18 +59,21 @@ def windows(n_tokens: int, block_size: int, stride: int) -> Iterator[Span]:
 def refuse_leak(model: GPT, tokens: np.ndarray, order: Order | None) -> None:
     """Check that changing later tokens leaves earlier logits alone. A model that fails has no honest score."""
     text = torch.from_numpy(tokens[:-1][: model.config.block_size].astype(np.int64)).to(model.wte.weight.device)
-    # Two rows, changed from neighbouring positions on: a leak within pairs or chunks cannot line up with both.
-    cuts = len(text) // 2 + torch.arange(2, device=text.device)
-    later = torch.arange(len(text), device=text.device) >= cuts[:, None]
-    idx = text.repeat(2, 1)
+    # Each row is changed from a position of its own on: near either end, and at two neighbours in the middle,
+    # since a leak within pairs or chunks of positions cannot line up with both.
+    T = len(text)
+    cuts = text.new_tensor([1, T // 2, T // 2 + 1, T - 1])
+    later = torch.arange(T, device=text.device) >= cuts[:, None]
+    idx = text.repeat(len(cuts), 1)
 
     def earlier_logits(idx: Tensor) -> Tensor:
-        return model(idx, order=order)[0][~later]
+        with hardware.fixed_randomness(text.device):
+            return model(idx, order=order)[0][~later]
 
     # Both passes have the same shapes and so round alike, even in bfloat16 or TF32.
     logits = earlier_logits(idx)
     change = (earlier_logits((idx + later) % model.config.vocab_size) - logits).abs().max()
-    # A kernel that adds in a random order, or dropout left on, changes the logits of the very same tokens too.
+    # A GPU kernel that adds in a random order changes the logits of the very same tokens too.
     if change > _LEAK and change > 5 * (earlier_logits(idx) - logits).abs().max():
         raise InputError(
             f"the model sees the future: changing later tokens moved earlier logits by up to {change:.3g}, so its "

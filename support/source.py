@@ -42,10 +42,13 @@ def for_training(configs: list[Path]) -> Source:
 
 
 def code_hash(configs: list[Path], cfg: Config) -> str:
-    digests: list[Any] = sorted(map(digest, for_training(configs).values()))
-    if programs.SAMPLERS[cfg.program].__module__ == "__main__":  # it is in no file, as in a notebook
-        digests += programs.ensemble(cfg, 50)
-    return short_hash(digests)
+    """Of the code that every run shares and, after a +, of any that this run's config files or notebook add."""
+    shared = for_training([])
+    added = for_training(configs) if configs else {}
+    own: list[Any] = sorted(digest(code) for name, code in added.items() if name not in shared)
+    if programs.SAMPLERS[cfg.program].__module__ == "__main__":  # it is in no file, so its orders stand in for it
+        own += programs.ensemble(cfg, 50)
+    return short_hash(sorted(map(digest, shared.values()))) + (f"+{short_hash(own)}" if own else "")
 
 
 def _with_imports(scripts: list[str], configs: list[Path]) -> dict[str, Path]:
@@ -56,14 +59,15 @@ def _with_imports(scripts: list[str], configs: list[Path]) -> dict[str, Path]:
         clashes = name in found or (path != HERE / name and (HERE / name).exists())
         found[f"config/{i}-{path.name}" if clashes else name] = path
 
-    roots = [HERE, Path.cwd(), *(path.resolve().parent for path in configs)]
+    roots = {root: set(os.listdir(root)) for root in [HERE, Path.cwd(), *(path.resolve().parent for path in configs)]}
     unread, tried = list(found), set[str]()
     while unread:
         importer = unread.pop()
         for name in _imports(_read(found[importer]), importer) - tried:
             tried.add(name)
-            if root := next((root for root in roots if os.path.isfile(f"{root}/{name}")), None):
-                found[name] = root / name
+            top = name.partition("/")[0]
+            if nearby := [root / name for root in roots if top in roots[root] and (root / name).is_file()]:
+                found[name] = nearby[0]
                 unread.append(name)
     return found
 
@@ -120,8 +124,8 @@ def _refuse_stale(name: str, path: Path) -> None:
     now = path.read_bytes()
     then = imported.CODE.setdefault(path, now)
     if then != now and digest(then) != digest(now):
-        remedy = "restart Python" if path in imported.NEEDS_RESTART else f"call importlib.reload({module}) first"
-        raise InputError(f"{name} has changed since Python imported it, so the old code would run; {remedy}")
+        remedy = "restart Python" if path in imported.NEEDS_RESTART else f"call importlib.reload({module})"
+        raise InputError(f"{name}, or what it imports, has changed since Python imported it; {remedy}")
 
 
 def write(code: Source, folder: Path) -> None:

@@ -14,7 +14,7 @@ from settings import HOW_KEYS, PLACE_KEYS, SCORE_KEYS, SHAPE_KEYS, Config, resol
 from support import files, folder, hardware, ranks, source, stored
 from support.cli import InputError, say
 from support.configurator import apply_file
-from support.dataset import Dataset, reopen, spread
+from support.dataset import Dataset, spread
 from support.journal import Journal, Stats
 from support.migrate import Stored
 
@@ -57,7 +57,7 @@ def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, Store
         raise InputError(f"batch_size={cfg.batch_size} does not divide among {world} ranks; give a multiple")
     if world > 1 and (device.type == "mps" or ":" in cfg.device):
         raise InputError(f"{world} ranks cannot share the device {device}; use --device=cuda or --device=cpu")
-    if cfg.init_from != "resume":
+    if cfg.init_from != "resume" and ranks.is_leader():  # a slower rank might see the leader's first files
         folder.refuse_taken(cfg)
     return cfg, saved
 
@@ -89,10 +89,10 @@ def is_finished(cfg: Config, saved: Stored) -> bool:
 
 def open_data(cfg: Config, saved: Stored) -> Dataset:
     _say_scale(cfg)
-    prepare.ensure(cfg.dataset)
     if cfg.init_from == "resume":
-        data = reopen(cfg.dataset, saved["fingerprint"], stored.data_roots(Path(cfg.out_dir, "ckpt.pt"), saved))
+        data = prepare.reopen(cfg.dataset, saved["fingerprint"], stored.data_roots(Path(cfg.out_dir, "ckpt.pt"), saved))
     else:
+        prepare.ensure(cfg.dataset)
         data = Dataset(cfg.dataset)
     if saved and saved["tokenizer"] != data.tokenizer.spec:
         raise InputError(

@@ -17,7 +17,7 @@ import torch
 
 from model import GPT
 from settings import Config
-from support import dataset, files, migrate, scoring
+from support import dataset, files, hardware, migrate, scoring
 from support.cli import InputError, command
 from support.migrate import FORMAT_VERSION, Stored
 
@@ -131,7 +131,8 @@ def fixed_losses(model: GPT) -> np.ndarray:
     config = model.config
     steps = np.arange(min(config.block_size, _CHECKED_TOKENS) + 1)
     tokens = (97 + 41 * (steps * (steps + 1) // 2 % 53)) % config.vocab_size
-    bits = scoring.bits_and_net_bits(model, tokens, list(range(config.n_layer)), config.block_size, check=False)
+    with hardware.fixed_randomness(model.wte.weight.device):
+        bits = scoring.bits_and_net_bits(model, tokens, list(range(config.n_layer)), config.block_size, check=False)
     return bits[:, 1:] * math.log(2)
 
 

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
 import prepare
 import programs
@@ -52,15 +53,18 @@ def prose(lines, seed=0):
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
+def in_empty_folder(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
-    # These would take most of a tiny run's time. One test draws the curves.
-    monkeypatch.setattr(figures, "draw_curves", lambda folder: None)
+    # These would take most of a tiny run's time.
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(figures, "draw_curves", lambda folder: None)
+        monkeypatch.setattr(Figure, "savefig", lambda figure, file, **options: None)
     monkeypatch.setattr(programs, "_MANY", 150)
     monkeypatch.setattr(programs, "KEPT_DRAWS", 48)
     monkeypatch.setattr(journal, "SAMPLE_TOKENS", 0)
-    monkeypatch.setattr(validation, "TRAIN_SAMPLE", 256)
+    if not request.node.get_closest_marker("slow"):  # those compare with other processes
+        monkeypatch.setattr(validation, "TRAIN_SAMPLE", 256)
     monkeypatch.setattr(source, "commit", lambda: "unknown")
     monkeypatch.setattr(os, "fsync", lambda file: None)
 

@@ -58,7 +58,7 @@ def test_a_word_is_the_same_context_in_any_case_and_after_any_mark():
 
 @pytest.mark.parametrize("share", [0, 0.2])
 def test_adapt_uses_it_only_with_an_ngram_and_needs_no_dataset(toy, capsys, share):
-    run, val = checkpoint.load_run(fit("run", f"--ngram={share}")), toy.tokens("val")
+    run, val = checkpoint.load_run(fit("run", f"--ngram={share}", "--max_iters=2")), toy.tokens("val")
     without = adapt.adaptive_bits(run.model, val, run.order, 8, [0]).sum()
     Path("val.txt").write_bytes(toy.tokenizer.decode(val).encode())
     Path("data/toy/meta.json").unlink()

@@ -20,6 +20,9 @@ LEAKS = {
     "a mean over positions": lambda x: x - x.mean(1, keepdim=True),
     "pairs of positions": lambda x: F.avg_pool1d(x.mT, 2, ceil_mode=True).mT.repeat_interleave(2, 1)[:, : x.size(1)],
     "a mean over the batch": lambda x: x - x.mean(0) / 2,  # where one window holds another's future
+    "only late in the window": lambda x: torch.cat([x[:, :9], x[:, 9:].flip(1)], dim=1),
+    "only early in the window": lambda x: torch.cat([x[:, :3].flip(1), x[:, 3:]], dim=1),
+    "a convolution, with dropout left on": lambda x: F.dropout(x + 0.2 * F.avg_pool1d(x.mT, 3, 1, 1).mT),
     "only the last token": lambda x: x + 0.1 * x[:, -1:],
 }
 
@@ -67,6 +70,10 @@ def test_rounding_and_randomness_raise_no_false_alarm(monkeypatch, changes):
         scoring.refuse_leak(model, TOKENS, [0, 1, 2] * 4)
     for length in 2, 3:
         scoring.refuse_leak(model, TOKENS[:length], None)
-    forward = Block.forward
-    monkeypatch.setattr(Block, "forward", lambda self, x, rope: forward(self, x + 2e-3 * torch.randn_like(x), rope))
+    forward, rng = Block.forward, torch.Generator().manual_seed(0)
+
+    def noise(x):  # as from a kernel that adds in a random order
+        return 2e-3 * torch.randn(x.shape, generator=rng)
+
+    monkeypatch.setattr(Block, "forward", lambda self, x, rope: forward(self, F.dropout(x) + noise(x), rope))
     scoring.refuse_leak(model, TOKENS, None)

@@ -53,9 +53,12 @@ def test_a_verdict_claims_only_what_its_interval_shows(low, high, post, words):
 def test_a_finding_has_the_interval_over_seeds_unless_there_is_only_one():
     rows = records.load(ROOT / "docs/records/cpu")
     loop, baseline = rows["loop"], rows["baseline"]
-    assert BUILD["finding"]("", loop, baseline, -1)["here [95% interval]"] == pairing.gap(loop, baseline)
+    assert BUILD["finding"]("", loop, baseline, -1)["change here [95% interval]"] == pairing.gap(loop, baseline)
     one = BUILD["finding"]("", loop[:1], baseline, -1)
-    assert one["here [95% interval]"].endswith(pairing.over_text(loop[:1], baseline)) and "one seed" in one["our scale"]
+    assert (
+        one["change here [95% interval]"].endswith(pairing.over_text(loop[:1], baseline))
+        and "one seed" in one["our scale"]
+    )
 
 
 def test_the_net_alone_is_shown_only_from_the_same_evaluation():
@@ -63,5 +66,5 @@ def test_the_net_alone_is_shown_only_from_the_same_evaluation():
     old["config"]["ngram"] = 0.25
     old["val_net_bpb"] = 1.5  # at another context and stride than the post's
     new = old | {"as_post": old["as_post"] | {"val_net_bpb": 1.6}}
-    assert BUILD["net_alone"]([records.as_post(old)]) == "not recorded"
-    assert BUILD["net_alone"]([records.as_post(new), records.as_post(old)]) == "1.6000, not recorded"
+    assert BUILD["net_alone"]([records.as_post(old)]) == ""
+    assert BUILD["net_alone"]([records.as_post(new)]) == "1.6000"

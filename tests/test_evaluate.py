@@ -270,6 +270,8 @@ def test_a_loaded_run_is_ready_for_a_notebook(run):
     expected = loaded.model(tokens[None], order=[2, 2, 0])[0]
     for logits in loaded.logits(text)[None], loaded.logits(tokens[None]), loaded.model(tokens)[0]:
         assert torch.equal(logits, expected)
+    assert torch.equal(loaded.logits(loaded.tokenizer.encode(text)), expected[0])
+    assert loaded.model(tokens[:-1], tokens[1:])[1] == loaded.model(tokens[None, :-1], tokens[None, 1:])[1]
     assert not torch.equal(loaded.logits(text, order=[0, 1, 2]), expected[0])
     bits = torch.nn.functional.cross_entropy(expected[0, :-1], tokens[1:], reduction="sum") / math.log(2)
     assert bits.item() == pytest.approx(sum(bits for _, bits in loaded.token_bits(text)))

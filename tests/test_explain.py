@@ -20,6 +20,7 @@ def output(capsys, *args):
     return capsys.readouterr().out
 
 
+@pytest.mark.draws
 def test_the_probe_agrees_with_plain_scores(run, capsys):
     probe = json.loads(output(capsys, "--explain", "--order=0,1,2,1", "--json"))
     plain = [json.loads(output(capsys, f"--order={o}", "--stride=16", "--json"))["bpb"] for o in ("0,1,2,1", "0,2")]

@@ -278,8 +278,19 @@ importlib.reload(model)
 assert gains() == [2, 2]
 importlib.reload(model)
 edit("model.py", "config, 2", "config, 3")
-assert "model.py has changed" in refusal()
+assert "reload(model)" in refusal()
+
+pathlib.Path("mine.py").write_text("GAIN = 4")
+edit("model.py", "config, 3", "config, GAIN")
+edit("model.py", "import math", "import math; from mine import GAIN")
 importlib.reload(model)
+pathlib.Path("mine.py").write_text("GAIN = 5")
+assert "reload(mine)" in refusal()
+importlib.reload(sys.modules["mine"])
+assert "reload(model)" in refusal()
+importlib.reload(model)
+assert gains() == [5, 5]
+
 edit("support/kernels.py", "30.0", "20.0")
 importlib.reload(sys.modules["support.kernels"])
 assert "restart Python" in refusal()
@@ -291,6 +302,28 @@ def test_after_an_edit_reloading_is_enough_and_stale_code_is_never_trained(toy, 
     Path("notebook.py").write_text(IN_A_NOTEBOOK)
     done = script(Path("notebook.py").resolve(), *TINY, "--max_iters=1")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_mask_with_infinities_may_be_a_buffer(toy, monkeypatch):
+    build = GPT.__init__
+
+    def with_mask(self, config):
+        build(self, config)
+        self.register_buffer("mask", torch.ones(3, 3).tril().log())
+
+    monkeypatch.setattr(GPT, "__init__", with_mask)
+    assert checkpoint.load_run(fit("run", "--max_iters=2")).model.mask[0].tolist() == [0, -math.inf, -math.inf]
+
+
+def test_the_recipes_mixing_outlives_an_edit_that_drops_the_norms(monkeypatch):
+    def forward(self, x, rope):
+        x = x + self.attn(x, rope)
+        return x + self.mlp(x)
+
+    monkeypatch.setattr(Block, "forward", forward)
+    model, idx = random_model(mix_previous=True), torch.randint(37, (1, 12))
+    model(idx, idx)[1].backward()
+    assert all(block.attn_mix.share.grad.any() and block.mlp_mix.share.grad.any() for block in model.blocks)
 
 
 def test_a_plain_number_in_means_is_logged(toy, monkeypatch):

@@ -78,7 +78,6 @@ def test_without_wandb_the_option_says_what_to_install_and_spares_the_old_run(ru
 
 @pytest.mark.slow
 def test_wandb_gets_the_rows_of_the_log(toy, monkeypatch):
-    datastore = pytest.importorskip("wandb.sdk.internal.datastore")
     from wandb.proto.wandb_internal_pb2 import Record
 
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -87,10 +86,12 @@ def test_wandb_gets_the_rows_of_the_log(toy, monkeypatch):
         monkeypatch.setenv(name, str(Path.cwd()))
     done = script("train.py", *TINY, "--out_dir=run", "--wandb_log", "--wandb_project=ours", "--wandb_run_name=first")
     assert done.returncode == 0, done.stderr
-    store, entries = datastore.DataStore(), []
-    store.open_for_scan(str(next(Path("wandb").glob("offline-*/*.wandb"))))
-    while data := store.scan_data():
-        entries.append(Record.FromString(data))
+    # The file has a header of 7 bytes, and so has each record: a checksum, its length, and its type.
+    raw, entries = next(Path("wandb").glob("offline-*/*.wandb")).read_bytes()[7:], []
+    while raw:
+        end = 7 + int.from_bytes(raw[4:6], "little")
+        entries.append(Record.FromString(raw[7:end]))
+        raw = raw[end:]
     (header,) = [entry.run for entry in entries if entry.HasField("run")]
     assert (header.project, header.display_name, header.run_id) == ("ours", "first", result("run")["wandb_id"])
     history = [entry.history.item for entry in entries if entry.HasField("history")]

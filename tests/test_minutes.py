@@ -137,14 +137,14 @@ def test_the_quick_recipe_fine_tunes_the_model_that_it_is_given(toy, keys, bigra
 
 @pytest.mark.parametrize("flag", ["--warmup_iters=3", "--warmup_iters=500", "--eval_interval=7"])
 def test_only_what_the_clock_chose_is_ignored(clock, capsys, flag):
-    steps = timed("a", "--minutes=1")["max_iters"]
-    timed("given", "--minutes=1", "--seed=2", flag)
+    steps = timed("a", "--minutes=0.5")["max_iters"]
+    timed("given", "--minutes=0.5", "--seed=2", flag)
     a, given = (records.of_run(Path(name)) for name in ("a", "given"))
     slower = a | {"config": a["config"] | {"seed": 2, "max_iters": 9, "warmup_iters": 1, "eval_interval": 2}}
     slower["experiment"] = records.experiment_hash(slower)
     assert records.alike(a, slower) and not records.alike(a, given)
     for flags, same in ([], slower), ([flag], given):
-        (job,) = reproduce.plan(["baseline"], "2", [], [*UNTIMED, "--minutes=1", *flags], Path("out"))
+        (job,) = reproduce.plan(["baseline"], "2", [], [*UNTIMED, "--minutes=0.5", *flags], Path("out"))
         assert job.hashes["experiment"] == same["experiment"]
     capsys.readouterr()
     compare.main(["a", "given"])

@@ -62,7 +62,18 @@ def plain_logits(model, tokens, order):
     return logits
 
 
-@pytest.mark.parametrize("changes", [{}, {"shared_mlp": True}, ADDITIONS, {"window": 5}, {"window": 1}, {"bigrams": 9}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"shared_mlp": True, "mix_previous": True},
+        {"shared_mlp": True},
+        ADDITIONS,
+        {"window": 5},
+        {"window": 1},
+        {"bigrams": 9},
+    ],
+)
 @pytest.mark.parametrize("order", [None, [2, 0, 0, 1, 2], []])
 def test_forward_matches_a_plain_float64_computation(order, changes):
     model = random_model(**changes).double()

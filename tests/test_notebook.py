@@ -20,7 +20,9 @@ def test_it_is_committed_without_outputs():
 
 @pytest.mark.slow
 def test_every_part_runs_and_the_last_resumes(toy):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    import nbclient
+    import nbformat
+
     checkout = copy_of_the_code("checkout")
     (checkout / "docs").mkdir()
     shutil.move("data", checkout)

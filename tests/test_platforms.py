@@ -274,6 +274,7 @@ def test_the_evaluation_batch_shrinks_with_the_free_memory_and_with_a_large_voca
     assert windows_at_once(37, 1e7) == 100 > windows_at_once(37, 1e6) > windows_at_once(400, 1e6)
 
 
+@pytest.mark.slow
 def test_a_failure_of_the_compiler_offers_to_do_without_it(toy, monkeypatch):
     def broken(graph, inputs):
         raise OSError("no space left for the compiler's cache")

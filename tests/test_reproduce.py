@@ -123,6 +123,7 @@ def test_no_two_jobs_share_a_device(toy, monkeypatch):
     assert sorted(used) == ["--device=cuda:1"] * 2 + ["--device=cuda:3"] * 2
 
 
+@pytest.mark.draws
 def test_it_carries_on_past_a_failure_skips_what_is_done_and_reports(toy, here, capsys):
     for name, keys in {"baseline": "", "shuffle_5m": "program = 'shuffle'", "broken": "learning_rate = 1e30"}.items():
         write_config(name, keys)
@@ -159,12 +160,12 @@ def test_after_an_edit_the_earlier_run_stays_beside_the_new_one_and_is_never_poo
     said = call("[1, 0]", "--seeds", "1,2", "--reuse")
     assert "finished, by other code" in said and "started  mine-seed1" not in said
     names, text = table_of()
-    assert names == ["`mine` †", "`mine~1`"] and "† Kept by `--reuse`" in text and "by different code" in text
+    assert names == ["`mine` †", "`mine~1`"] and "† Kept by `--reuse`" in text
 
     said = call("[1, 0]", "--seeds", "1,2")
     assert "beside the earlier run, as its code changed" in said and "started  mine-seed2" not in said
     text, edited = table_of()[1], records.read(Path("results/records/cpu/mine~1-seed1.json"))
-    assert f"| `mine~1` | {edited['code']} | 2 |" in text and edited["experiment"] == control["experiment"]
+    assert "| `mine~1` | 2 |" in text and edited["experiment"] == control["experiment"]
     assert f"| {edited['val_bpb'] - control['val_bpb']:+.4f} (one seed) from `mine`" in text and "the post" not in text
     assert result(control["config"]["out_dir"])["val_bpb"] == pytest.approx(control["val_bpb"])
 
@@ -172,6 +173,28 @@ def test_after_an_edit_the_earlier_run_stays_beside_the_new_one_and_is_never_poo
     assert re.search(r"^-    return \[2, 1, 0\]\n\+    return \[1, 0\]$", capsys.readouterr().out, re.M)
     assert "started" not in call("[2, 1, 0]", "--seeds", "1") and "†" not in table_of()[1]  # the edit is taken back
     assert len(list(Path("results/records/cpu").iterdir())) == 3
+
+
+def test_a_row_with_a_sampler_of_its_own_is_compared_with_the_baseline_of_the_same_code(toy, here, no_figures):
+    write_config("baseline")
+    write_config("mine", SAMPLER.replace("2, 1, 0", "0, 1, 2"))
+    reproduce.main(["baseline.py", "--seeds=1"])
+    path = Path("results/records/cpu/baseline-seed1.json")
+    records.write(path, records.read(path) | {"code": "older", "val_bpb": 9.0})
+    reproduce.main(["baseline.py", "mine.py", "--seeds=1"])
+    text = table_of()[1]
+    assert re.search(r"`mine`.*\+0.0000 \(one seed\) from `baseline~1`", text) and "by different code" in text
+
+
+def test_a_run_that_an_edit_overtook_is_kept_apart_and_does_not_block_its_job(toy, here, capsys):
+    write_config("mine")
+    (job,) = reproduce.plan(["mine.py"], "1", ["dropout=0.1"], [], Path("out"))
+    write_config("mine", "weight_decay = 0")
+    assert run_jobs([job]) == 0 and job.stages() == ["train"] and "changed while" in capsys.readouterr().out
+    write_config("mine")
+    assert run_jobs([job]) == 0 and not job.stages()
+    saved = [records.read(path) for path in sorted(Path("out/records/cpu").iterdir())]
+    assert [result(record["config"]["out_dir"])["config"]["weight_decay"] for record in saved] == [0, 2.5]
 
 
 @pytest.mark.parametrize("max_iters, finished", [(1, True), (2, False)])

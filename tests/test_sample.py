@@ -145,6 +145,7 @@ def test_with_no_prompt_it_starts_from_a_token_that_training_saw(end):
     assert end == ". " or checkpoint.load_run("older.pt").opening == run.opening
 
 
+@pytest.mark.slow
 def test_a_prompt_takes_escapes_and_redirected_text_is_utf8(run):
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = script("sample.py", "run", r"--start=زبان\n\ta\\nb", "--max_new_tokens=0", env=env)

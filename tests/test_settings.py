@@ -151,6 +151,11 @@ def test_the_recipe_is_sized_by_the_final_dataset_and_minutes_and_prepares_no_ot
     assert from_file.bigrams == toy.meta["train_tokens"] // 10
 
 
+def test_a_file_that_changes_the_minutes_does_so_once(toy):
+    Path("twice.py").write_text("minutes *= 2")
+    assert config("config/quick.py", "twice.py", "--dataset=toy").minutes == 20
+
+
 def test_a_datasets_name_does_not_change_the_recipe(toy):
     found = []
     for name in "toy", "shakespeare_notes", "tinyshakespeare":

@@ -160,6 +160,7 @@ def test_the_sweep_counts_every_pass_and_moves_only_the_last_token():
 
 @pytest.mark.parametrize("on", [False, True])
 @pytest.mark.slow
+@pytest.mark.draws
 def test_any_run_loads_and_draws(toy, on):
     run = fit("run", f"--spectral={on}")
     assert isinstance(checkpoint.load_run(run).model.blocks[0].rescaler, Rescaler) == on

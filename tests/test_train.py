@@ -32,8 +32,6 @@ import checkpoint
 import prepare
 import programs
 import train
-from extras.analysis import figures
-from extras.analysis.figures import draw_curves
 from settings import Config, resolve
 from support import log as runlog
 from support.cli import InputError
@@ -41,8 +39,8 @@ from support.muon import Muon
 from train import lr_factor
 
 
-def test_a_tiny_run_learns(toy, monkeypatch):
-    monkeypatch.setattr(figures, "draw_curves", draw_curves)
+@pytest.mark.draws
+def test_a_tiny_run_learns(toy):
     recipe = "--max_iters=200 --eval_interval=100 --batch_size=8 --dropout=0 --weight_decay=0.1 --learning_rate=0.02"
     run = fit("run", "config/shuffle.py", *recipe.split())
     counts = torch.bincount(torch.tensor(toy.tokens("val").tolist()))

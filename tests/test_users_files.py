@@ -60,6 +60,7 @@ def test_a_run_that_dies_at_its_first_step_can_be_overwritten(toy, monkeypatch):
     assert (fit("run", "--overwrite") / "result.json").exists()
 
 
+@pytest.mark.draws
 def test_a_named_file_is_written_if_its_suffix_is_right_and_a_page_only_with_our_marker(run):
     for name in "a.json", "a.svg", "notes.txt":
         Path(name).write_bytes(MINE)

@@ -18,7 +18,7 @@ from extras.analysis import records
 from extras.analysis.records import Record
 from extras.recipe.minutes import left_to_the_clock
 from settings import HOW_KEYS, PLACE_KEYS, Config, resolve
-from support import configurator, dataset, source
+from support import configurator, dataset, files, source
 from support.cli import HERE, SIGNALLED, InputError, say
 from support.journal import DEADLINE
 
@@ -156,7 +156,11 @@ class Runner:
     def _train(self, job: Job) -> None:
         resume = ["--init_from=resume"] if (job.folder / "ckpt.pt").exists() else []
         if self._call(job, job.folder, "train.py", *job.args, f"--out_dir={job.folder}", *resume):
-            record = {"command": shlex.join(["python", "train.py", *job.args])} | records.of_run(job.folder)
+            folder = job.folder
+            if not records.alike(records.of_run(folder), job.hashes):  # so it must not keep a name made from them
+                folder = files.set_aside(folder)
+                say(f"note: the code or config changed while {job.label} waited or trained; its run is now {folder}")
+            record = {"command": shlex.join(["python", "train.py", *job.args])} | records.of_run(folder)
             records.write(job.place(record), record)
             say(f"trained  {job.label}: val {record['val_bpb']:.4f} bpb")
 
@@ -180,6 +184,8 @@ class Runner:
             with open(log, "ab") as output:
                 command = [sys.executable, HERE / script, *args, f"--device={device}"]
                 self.processes.append(process := subprocess.Popen(command, stdout=output, stderr=output, env=self.env))
+            if self.stopping:  # since the test above
+                process.terminate()
             status = process.wait()
         finally:
             self.free_devices.put(device)

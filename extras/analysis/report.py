@@ -76,6 +76,11 @@ def load(out: Path, scale: str) -> Rows:
     return {name: list(map(records.as_post, found[name])) for name in in_order}
 
 
+def _shared_code(seeds: list[Record]) -> str:
+    """The part of the code's hash that leaves out what the row's own config files add."""
+    return seeds[0]["code"].partition("+")[0]
+
+
 def _control(name: str, rows: Rows) -> str:
     """The baseline, or else the first row: if possible, one with the same code, flags and further config files."""
     stem, flags, version = _parts(name)
@@ -83,7 +88,7 @@ def _control(name: str, rows: Rows) -> str:
 
     def unlikeness(other: str) -> tuple[int, ...]:
         other_stem, other_flags, other_version = _parts(other)
-        other_code = rows[other][0]["code"] != rows[name][0]["code"]
+        other_code = _shared_code(rows[other]) != _shared_code(rows[name])
         is_twin = (other_stem, other_flags) == twin != (stem, flags)
         is_plain = (other_stem, other_flags) == ("baseline", "")
         return (
@@ -114,7 +119,7 @@ def cells(name: str, rows: Rows) -> dict[str, str]:
     previous = stem + flags + (f"~{version - 1}" if version > 1 else "")
     return {
         "row": f"`{name}`" + (" †" if any(record.get("reused") for record in seeds) else ""),
-        "code": first["code"] if len({row[0]["code"] for row in rows.values() if row} - {""}) > 1 else "",
+        "code": _shared_code(seeds) if len({_shared_code(row) for row in rows.values() if row} - {""}) > 1 else "",
         "seeds": str(len(seeds)),
         "parameters": f"{first['parameters']:,}",
         "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}",

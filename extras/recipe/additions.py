@@ -62,7 +62,11 @@ class MixPrevious(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x + self.share * (previous(x) - x)
 
-    def after_norm(self, norm: nn.Module, args: object, normed: Tensor) -> Tensor:
+    def before(self, branch: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """This layer as a forward pre-hook."""
+        return self(args[0]), *args[1:]
+
+    def after(self, norm: nn.Module, args: object, normed: Tensor) -> Tensor:
         """This layer as a forward hook."""
         return self(normed)
 

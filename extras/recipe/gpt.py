@@ -33,11 +33,14 @@ class RecipeGPT(GPT):
         for block in self.blocks:
             if config.window:
                 block.attn.attend = attend_nearby
-            if config.mix_previous:  # as hooks on the two norms, so that Block.forward stays as it is
+            if config.mix_previous:  # as hooks, so that Block.forward stays as it is
                 block.attn_mix = additions.MixPrevious(config.n_embd)
                 block.mlp_mix = additions.MixPrevious(config.n_embd)
-                block.attn_norm.register_forward_hook(block.attn_mix.after_norm)
-                block.mlp_norm.register_forward_hook(block.mlp_mix.after_norm)
+                block.attn.register_forward_pre_hook(block.attn_mix.before)
+                if config.shared_mlp:  # a hook on that would run in every block
+                    block.mlp_norm.register_forward_hook(block.mlp_mix.after)
+                else:
+                    block.mlp.register_forward_pre_hook(block.mlp_mix.before)
         self.ngram: Ngram | None = None  # ngram.mix_in gives one to a model that is evaluated; training never uses it
         self.kept: reuse.Kept | None = None  # set only during a call that reuses states
         self.net_beside = False
@@ -49,7 +52,7 @@ class RecipeGPT(GPT):
         mixed = self.ngram(logits, torch.atleast_2d(idx))
         if self.net_beside:
             return torch.stack([mixed, logits], dim=2), None
-        return mixed, None if targets is None else self.loss(mixed, targets)
+        return mixed, None if targets is None else self.loss(mixed, torch.atleast_2d(targets))
 
     def trunk(self, x: Tensor, *args: Any, **options: Any) -> Tensor:
         plain = super().trunk
