@@ -152,7 +152,7 @@ RESERVED = BUILT_IN.keys() - {"tinyshakespeare"}
 
 
 def store(name: str, splits: Splits, vocab_size: int, pattern: str, tokenizer: Tokenizer | None = None) -> None:
-    """Write data/NAME/. Unless a tokenizer is given, one is learnt from train alone."""
+    """Write data/NAME/. Unless a tokenizer is given, one is learned from train alone."""
     if tokenizer is None:
         tokenizer = Tokenizer.learn("".join(text for _, text in splits["train"]), vocab_size, pattern)
         if tokenizer.vocab_size < vocab_size:

@@ -155,7 +155,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"a config file, or: {', '.join(report.ROWS)}")
     parser.add_argument("--seeds", help="such as 1,2,3 (the default; the longer rows take only 1)")
     parser.add_argument(
-        "--sweep", action="append", default=[], metavar="KEY=A,B,C", help="leaves test alone; repeatable"
+        "--sweep", action="append", default=[], metavar="OPTION=A,B,C", help="try each value, on val only; repeatable"
     )
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="apply this after each row")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
@@ -167,11 +167,11 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--device", default="auto")
     one = parser.add_argument_group("one run's result file")
     one.add_argument("--record", nargs=2, type=Path, metavar=("RUN", "RECORD.json"))
-    one.add_argument("--trial", action="store_true", help="part of a search, so do not evaluate test")
+    one.add_argument("--trial", action="store_true", help="do not evaluate test, since the run is part of a search")
     one.add_argument("--ensemble", action="store_true", help=f"also evaluate an ensemble of {probes.ENSEMBLE} orders")
     one.add_argument("--adapt", action="store_true", help="also evaluate it as evaluate.py --adapt does")
     one.add_argument("--probe", action="store_true", help="also keep what evaluate.py --explain shows")
-    one.add_argument("--command", default="", help="the command that trained it, to keep in the record")
+    one.add_argument("--command", default="", help="the command that trained it, to keep in the result file")
     args, flags = parser.parse_known_intermixed_args(_joined(argv))
     if not args.hours > 0 or (args.jobs is not None and args.jobs < 1):
         raise InputError("--hours and --jobs must be above 0")

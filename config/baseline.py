@@ -1,2 +1,2 @@
-# The plain stack: each block once, in order.
+# The baseline: each block runs once, in fixed order.
 program = "stack"

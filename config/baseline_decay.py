@@ -1,3 +1,3 @@
-# The control that the post lacks: the stack, with three times the weight decay.
+# The control that the post lacks: the baseline, with three times the weight decay.
 program = "stack"
 weight_decay *= 3

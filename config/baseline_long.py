@@ -1,4 +1,4 @@
-# The tuned stack with 2.25 times the steps, and so with shuffling's block passes. Full scale is not tuned.
+# The baseline with 2.25 times the steps, so that it runs as many blocks as shuffling. Full scale is not tuned.
 program = "stack"
 max_iters = 3375 if scale == "cpu" else 11_250
 if scale == "cpu":

@@ -1,2 +1,2 @@
-# The whole stack, run 1 to 4 times.
+# Looping: all of the blocks in fixed order, 1 to 4 times over.
 program = "loop"

@@ -1,4 +1,4 @@
-# record_cpu.py's recipe, for ten minutes of an H100 and the post's 10.5M parameters.
+# The tuned recipe of record_cpu.py, for ten minutes of an H100 and the post's 10.5M parameters.
 # NOT RUN: no GPU has tried or tuned these values.
 scale = "full"
 dataset = "shakespeare_gpt4_4096"
@@ -18,7 +18,7 @@ warmup_iters = 200
 muon_lr = 0.015
 learning_rate = 0.006
 
-# Five times the epochs need more holding back, and looping is a way to spend the compute on that.
+# Five times the epochs need more regularization, and looping is a way to spend the compute on that.
 program = "loop"
 dropout = 0.3
 attn_dropout = 0.0

@@ -1,4 +1,4 @@
-# The record for two CPU cores and one hour, on all of the text. docs/recipe.md says how it was chosen.
+# The tuned recipe for two CPU cores and one hour. docs/recipe.md says how it was chosen.
 scale = "cpu"
 dataset = "shakespeare_gpt4_4096"
 train_tokens = 0

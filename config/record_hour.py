@@ -1,4 +1,4 @@
-# The record for two CPU cores and one hour: record_cpu.py with richer embeddings, and a pointer that sees further.
+# The tuned recipe for two CPU cores and one hour: record_cpu.py with richer embeddings and a longer context.
 scale = "cpu"
 dataset = "shakespeare_gpt4_4096"
 train_tokens = 0

@@ -1,4 +1,4 @@
-# So little text that the stack learns it by heart. Name it after a method: config/shuffle.py config/scarce.py
+# So little text that the baseline memorizes it. Name it after a method: config/shuffle.py config/scarce.py
 train_tokens = 12_500
 max_iters, warmup_iters = 300, 15
 weight_decay, dropout = 5.0, 0.1  # the best of a search; see docs/results.md

@@ -1,2 +1,2 @@
-# 4 to 32 blocks, drawn with replacement.
+# Shuffling: 4 to 32 blocks, sampled with replacement.
 program = "shuffle"

@@ -1,2 +1,2 @@
-# The plain stack, with the neuron-switch rescaler before each MLP.
+# The baseline, with the neuron-switch rescaler before each MLP.
 spectral = True

@@ -90,7 +90,7 @@ def draw_maps(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, path: 
         top.set_title(f"block {list(model.blocks).index(block)}", fontsize=10)
     axes[0, 0].set(ylabel="switches per bin", ylim=(0, None))
     axes[1, 0].set(ylabel="output (dotted: identity)", xticks=[0, 0.5, 1], xticklabels=["0", "0.5", "1"])
-    learnt = "the map learnt from it" if cfg.spectral else "the map it would give (this run has no rescaler)"
-    figure.suptitle(f"Switch density, and {learnt}; one line per direction")
+    learned = "the map learned from it" if cfg.spectral else "the map it would give (this run has no rescaler)"
+    figure.suptitle(f"Switch density, and {learned}; one line per direction")
     figure.supxlabel("input, from the data's 1st percentile (0) to its 99th (1)")
     files.save_picture(figure, path)

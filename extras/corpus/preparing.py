@@ -38,7 +38,7 @@ def choose(args: argparse.Namespace, name: str, built_in: Splits) -> tuple[Split
 
 
 def default_tokenizer(splits: Splits, largest: int) -> tuple[int, str]:
-    """A vocabulary size and a split pattern. The size grows with the text, since rare tokens cannot be learnt."""
+    """A vocabulary size and a split pattern. The size grows with the text, since rare tokens cannot be learned."""
     merges = reading.total_bytes(splits["train"]) // _BYTES_PER_MERGE
     return min(256 + merges, largest), WHOLE_WORD_PATTERN
 

@@ -76,7 +76,7 @@ def share(seen: np.ndarray, works: Works) -> float:
 
 
 def sift(seen: np.ndarray, works: Works) -> tuple[Works, Works]:
-    """The stretches that have been seen, and the new ones. A work that has grown is cut between lines."""
+    """The passages that have been seen, and the new ones. A document that has grown is cut between lines."""
     counts, old, new = _known(seen, works), Works(), Works()
     for title, text in works:
         lines = [(line, *next(counts)) for line in _LINE.findall(text)]
