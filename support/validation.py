@@ -18,6 +18,7 @@ TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 # The post evaluates every sampler in the baseline's order, looped. That would be unfair to a sampler that never
 # runs the blocks that way, so a few of its own orders are tried too. The margin keeps luck from choosing one.
 SAMPLED_ORDERS, TRIAL_TOKENS, MARGIN_BPB = 3, 2048, 0.02
+_CHECKED_TOKENS = 64  # for causality, during training; the final evaluation checks a whole window
 _EARLY_GAP = 0.25  # early evaluations are this share of the steps so far apart
 
 
@@ -51,7 +52,7 @@ class Validation:
         order = self.usual
         if self.sampled:
             orders, sample = [order, *self.sampled], spread(self.val, TRIAL_TOKENS)
-            order = orders[self._best(orders, [self._scores(model, o, sample, check=False) for o in orders])]
+            order = orders[self._best(orders, [self._scores(model, o, sample) for o in orders])]
         orders = _distinct([order, *self.inherited])
         scores = [self._scores(model, order, self.val) for order in orders]
         best = self._best(orders, scores)
@@ -93,11 +94,12 @@ class Validation:
         handicaps = [MARGIN_BPB * (order in self.sampled) for order in orders]
         return int(np.argmin(np.add([score["val_bpb"] for score in scores], handicaps)))
 
-    def _scores(self, model: GPT, order: Order, tokens: np.ndarray, check: bool = True) -> dict[str, float]:
+    def _scores(self, model: GPT, order: Order, tokens: np.ndarray) -> dict[str, float]:
         stride = context = self.cfg.block_size  # the cheapest
         if self.fine_tuning:  # as in the reported score, where no checkpoint should be worse than the starting model
             stride, context = scoring.report_stride(self.cfg), scoring.report_context(self.cfg, model, order)
-        bits = scoring.bits_and_net_bits(model, tokens, order, stride, context, check)
+        scoring.refuse_leak(model, tokens[:_CHECKED_TOKENS], order)
+        bits = scoring.bits_and_net_bits(model, tokens, order, stride, context, check=False)
         found = scoring.summary("val", bits, tokens, self.data.tokenizer)
         return {name: value for name, value in found.items() if name.endswith("bpb")}
 

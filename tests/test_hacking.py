@@ -235,6 +235,7 @@ def test_a_sampled_order_replaces_the_looped_baseline_only_by_the_margin(toy, mo
 
     judge = Validation(config(*TINY, "--program=shuffle"), toy)
     monkeypatch.setattr(scoring, "token_bits", token_bits)
+    monkeypatch.setattr(scoring, "refuse_leak", lambda *args: None)
     order, scores = judge.during_training(None)
     assert (order in judge.sampled, scores["val_bpb"]) == (chosen, pytest.approx(2 - gain * chosen))
     assert (judge.choose_order(None, judge.sampled[0], 2 - gain)[0] in judge.sampled) == chosen
