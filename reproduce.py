@@ -76,7 +76,8 @@ def _show(planned: list[Job], todo: list[Job], slots: list[str]) -> None:
     """Print the plan, in the order in which it will run."""
     states = [job.status() for job in planned]
     for job, state in zip(planned, states, strict=True):
-        print(f"  {job.label:<32} scale {job.cfg.scale:<5} {job.cfg.max_iters:>6,} steps  {state}".rstrip())
+        length = f"{job.cfg.minutes:g} minutes" if job.cfg.minutes else f"{job.cfg.max_iters:,} steps"
+        print(f"  {job.label:<32} scale {job.cfg.scale:<5} {length:>12}  {state}".rstrip())
     if todo:
         print(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time")
     if any("as its code changed" in state for state in states):
