@@ -27,6 +27,7 @@ T = TypeVar("T")
 HERE = Path(__file__).resolve().parent.parent
 INSTALLED = __package__ != "support"  # by pip, as layershuffle.support
 SCRIPTS = ("prepare", "train", "evaluate", "sample", "spectral", "compare", "bench", "reproduce")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # characters that a terminal would act on
 SIGNALLED = 128  # a shell's status for a process that a signal ended, less the signal's number
 # How CUDA, cuBLAS, MPS and torch's CPU allocator say it, each in a RuntimeError.
 _NO_MEMORY = "out of memory|OutOfMemory|ALLOC_FAILED|Invalid buffer size|DefaultCPUAllocator|bad_alloc"

@@ -10,7 +10,6 @@ import copy
 import json
 import math
 import os
-import re
 import signal
 import sys
 import time
@@ -198,7 +197,7 @@ class Journal:
         stored.load_for_evaluation(model, best, path)
         say(f"evaluating the best checkpoint, which is from step {best['step']}")
         self.order, by_loops = self.validation.choose_order(model, self.best_order, self.stats.best_bpb)
-        result = self.validation.final(model, self.order, self.training.data.tokens("val"))
+        result = self.validation.final(model, self.order)
         texts = [stored.keep_text(text, self.training.data.root) for text in best["texts"]]
         self.save("best.pt", step=best["step"], texts=texts, finished=True)
         self.stats.eval_seconds += time.perf_counter() - began
@@ -223,8 +222,7 @@ class Journal:
         if DEADLINE not in os.environ:  # reproduce.py keeps the output, and a sample may quote the training text
             run = checkpoint.Run(cfg, self.training.ema, self.order, data.tokenizer, self.constants["opening"])
             sample = run.generate(seed=0, max_new_tokens=SAMPLE_TOKENS).strip()
-            sample = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", sample)  # a terminal would act on these
-            say(f"\na sample from the model:\n\n{sample}\n")
+            say(f"\na sample from the model:\n\n{cli.CONTROL.sub('', sample)}\n")
 
         how = f"static, {sliding(cfg, result['stride'], result['context'])}, {self.validation.name(self.order)}"
         say(f"RESULT  {cfg.dataset} val: {result['val_bpb']:.4f} bpb (bits per byte, lower is better; {how})")

@@ -41,6 +41,10 @@ def report_context(cfg: Config, model: Any, order: Order) -> int:
     return cfg.eval_context or cfg.block_size
 
 
+def context_too_long(block_size: int) -> InputError:
+    return InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
+
+
 def compares_with_post(dataset: str, block_size: int, val_bytes: int) -> bool:
     """Whether a run can be evaluated as the post's were: on its plays, at its context and stride."""
     return dataset in _POST_DATASETS and block_size >= POST_CONTEXT and val_bytes == _POST_VAL_BYTES
@@ -95,7 +99,7 @@ def token_bits(
     shortcut: Any = getattr(model, "predict_reusing_states", None)  # the recipe's model has one
     predictions = shortcut and shortcut(tokens, order, spans, context)
     if not predictions and context > block_size:
-        raise InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
+        raise context_too_long(block_size)
     nats = []
     for logits, targets in predictions or _predict_in_batches(model, tokens, order, spans):
         nats.append(-logits.log_softmax(-1)[torch.arange(len(targets)), ..., targets].float().cpu())

@@ -70,8 +70,9 @@ class Validation:
         by_loops = [] if self.cfg.eval_order else [score["val_bpb"] for score in scores[: len(self.looped)]]
         return orders[self._best(orders, scores)], by_loops
 
-    def final(self, model: GPT, order: Order, val: np.ndarray) -> dict[str, Any]:
+    def final(self, model: GPT, order: Order) -> dict[str, Any]:
         """The reported scores, and also those at the post's context and stride where they apply."""
+        val = self.data.tokens("val")
 
         def scores(stride: int, context: int) -> dict[str, Any]:
             bits = scoring.bits_and_net_bits(model, val, order, stride, context)

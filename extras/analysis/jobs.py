@@ -156,11 +156,10 @@ class Runner:
     def _train(self, job: Job) -> None:
         resume = ["--init_from=resume"] if (job.folder / "ckpt.pt").exists() else []
         if self._call(job, job.folder, "train.py", *job.args, f"--out_dir={job.folder}", *resume):
-            folder = job.folder
-            if not records.alike(records.of_run(folder), job.hashes):  # so it must not keep a name made from them
-                folder = files.set_aside(folder)
-                say(f"note: the code or config changed while {job.label} waited or trained; its run is now {folder}")
-            record = {"command": shlex.join(["python", "train.py", *job.args])} | records.of_run(folder)
+            record: Record = {"command": shlex.join(["python", "train.py", *job.args])} | records.of_run(job.folder)
+            if not records.alike(record, job.hashes):  # so its folder must not keep a name that is made from them
+                record["config"]["out_dir"] = moved = str(files.set_aside(job.folder))
+                say(f"note: the code or config changed while {job.label} waited or trained; its run is now {moved}")
             records.write(job.place(record), record)
             say(f"trained  {job.label}: val {record['val_bpb']:.4f} bpb")
 

@@ -4,7 +4,6 @@ import codecs
 import itertools
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,12 @@ import numpy as np
 
 import programs
 from checkpoint import Run
+from support.cli import CONTROL
 from support.files import save_picture
 from support.tokenizer import Tokenizer
 
 SHADES = (231, 230, 229, 222, 216, 210, 203)  # of a terminal's 256 colours, from white to red
 BITS_PER_SHADE = 2
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 
 
 def explain(run: Run, text: str | None, order: str | None, split: str, title: str, as_json: bool) -> None:

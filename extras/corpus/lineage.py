@@ -118,7 +118,7 @@ def start_fine_tuning(training: Training, saved: Stored, stats: Stats) -> list[S
         if history.unread:
             say(f"note: {_unchecked(history)}")
 
-    before = Validation(cfg, data, saved["order"]).final(training.ema, saved["order"], data.tokens("val"))
+    before = Validation(cfg, data, saved["order"]).final(training.ema, saved["order"])
     stats.fine_tuned_from, stats.parent = parent, {"order": saved["order"], "val_bpb": before["val_bpb"]}
     return texts
 

@@ -19,7 +19,6 @@ from torch import Tensor
 from extras.recipe import bytewise, reuse
 from model import GPT
 from support import cli, scoring
-from support.cli import InputError
 from support.scoring import Span
 from support.tokenizer import Tokenizer
 
@@ -86,7 +85,7 @@ def adaptive_bits(
     block_size = model.config.block_size
     context = context or block_size
     if context > block_size and not (reuse.holds(model, order) and model.pointer):
-        raise InputError(f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context")
+        raise scoring.context_too_long(block_size)
     bits, ngram = np.zeros(len(tokens), np.float32), getattr(model, "ngram", None)
     speller = bytewise.Speller(tokenizer.by_id, ngram.tokens) if tokenizer and ngram else None
     for start, end in itertools.pairwise([*starts, len(tokens)]):
