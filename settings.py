@@ -77,6 +77,7 @@ class Config:
     compile: bool = key(True, "compile the blocks and the loss")
     # beyond the post: what the tuned recipe adds, in extras/recipe/
     pointer: int = key(0, "the width of a head that copies from the context; 0 is none", 0, shapes_model=True)
+    pointer_match: int = key(0, "the pointer favours exact matches of up to this many tokens", 0, shapes_model=True)
     window: int = key(0, "tokens that attention sees (the pointer sees all); 0 is no limit", 0, shapes_model=True)
     mix_previous: bool = key(False, "attention and MLP also see some of the position before", shapes_model=True)
     spelling: bool = key(False, "tokens that are spelled alike share parts of their embeddings", shapes_model=True)

@@ -12,6 +12,7 @@ from support.kernels import attend, dropout, soft_cap
 
 _FADING_POWER, _FADING_RANGE = 0.3, 0.2  # votes fade as distance ** -power; each query moves the power in this unit
 _FADING_START = 8  # added to the distance, so that the nearest tokens do not take all
+_MATCH_BONUS, _MATCH_RANGE = 1.0, 0.5  # nats for each token that matches; each query moves the bonus in this unit
 
 
 class Pointer(nn.Module):
@@ -19,10 +20,11 @@ class Pointer(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
+        self.match = config.pointer_match
         self.qk = nn.Linear(config.n_embd, 2 * config.pointer, bias=False)
         self.qk.weight.data[config.pointer :] = self.qk.weight.data[: config.pointer]  # so like matches like at once
 
-    def forward(self, x: Tensor, last: int) -> Tensor:
+    def forward(self, x: Tensor, idx: Tensor, last: int) -> Tensor:
         """The votes (B, last, T) of the last positions, on the scale of exp(logit)."""
         q, k = self.qk(x).chunk(2, dim=-1)
         first = x.size(1) - last
@@ -30,12 +32,18 @@ class Pointer(nn.Module):
         scores = (q @ previous(k).mT).type_as(x) / math.sqrt(q.size(-1))
         distance = positions[first:, None] - positions
         fading = (_FADING_POWER + _FADING_RANGE * q[..., :1]) * (distance.abs() + _FADING_START).log()
+        # A vote is larger if the last 1, 2, ... tokens before it are exactly those that led here.
+        tokens, matching = (idx + 1).type_as(x), x.new_ones(())  # from 1, since previous() pads with zeros
+        for length in range(1, self.match + 1):
+            here, tokens = tokens[:, first:, None], previous(tokens)
+            matching = matching * (here == tokens[:, None])
+            scores = scores + (_MATCH_BONUS + _MATCH_RANGE * q[..., length, None]) * matching
         causal = (distance + 1).clamp(0, 1)  # distance >= 0
         return soft_cap(scores - fading).exp() * causal
 
     def add_votes(self, logits: Tensor, x: Tensor, idx: Tensor) -> Tensor:
         """Add each vote to its token's exp(logit). The soft cap keeps exp() from overflowing."""
-        votes = self(x, logits.size(1))
+        votes = self(x, idx, logits.size(1))
         return logits.exp().scatter_add(-1, idx[:, None].expand_as(votes), votes).log()
 
 
