@@ -57,6 +57,9 @@ def plain_logits(model, tokens, order):
         for t, q in enumerate(queries):
             for s in range(t + 1):
                 match = q @ keys[s - 1] / np.sqrt(len(q)) if s else 0
+                for n in range(1, min(s, model.config.pointer_match) + 1):
+                    if list(tokens[s - n : s]) == list(tokens[t + 1 - n : t + 1]):
+                        match += 1 + 0.5 * q[n]
                 vote = cap(match - (0.3 + 0.2 * q[0]) * np.log(t - s + 8))
                 logits[t, tokens[s]] = np.logaddexp(logits[t, tokens[s]], vote)
     return logits
@@ -84,6 +87,13 @@ def test_forward_matches_a_plain_float64_computation(order, changes):
     np.testing.assert_allclose(logits[0].detach(), expected, atol=1e-4)
     nats = np.log(np.exp(expected).sum(1)) - expected[np.arange(12), tokens[0, 1:]]
     assert loss.item() == pytest.approx(nats.mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize("text", [[0, 0, 0, 0, 0, 0, 0], [0, 1, 2, 0, 1, 2, 3, 2, 0, 1, 2, 3]])
+def test_the_pointer_favours_each_length_of_exact_match_and_none_with_the_padding(text):
+    model = random_model(pointer=6, pointer_match=4).double()
+    logits, _ = model(torch.tensor(text))
+    np.testing.assert_allclose(logits[0].detach(), plain_logits(model, text, range(3)), atol=1e-4)
 
 
 @pytest.mark.parametrize("changes", [{}, ADDITIONS])

@@ -34,10 +34,10 @@ class Pointer(nn.Module):
         fading = (_FADING_POWER + _FADING_RANGE * q[..., :1]) * (distance.abs() + _FADING_START).log()
         # A vote is larger if the last 1, 2, ... tokens before it are exactly those that led here.
         tokens, matching = (idx + 1).type_as(x), x.new_ones(())  # from 1, since previous() pads with zeros
-        for length in range(1, self.match + 1):
+        for change in q[..., 1 : 1 + self.match].unbind(-1):
             here, tokens = tokens[:, first:, None], previous(tokens)
             matching = matching * (here == tokens[:, None])
-            scores = scores + (_MATCH_BONUS + _MATCH_RANGE * q[..., length, None]) * matching
+            scores = scores + (_MATCH_BONUS + _MATCH_RANGE * change[..., None]) * matching
         causal = (distance + 1).clamp(0, 1)  # distance >= 0
         return soft_cap(scores - fading).exp() * causal
 
