@@ -114,6 +114,7 @@ def main(argv: list[str] | None = None) -> None:
     peak = speed.matmul_peak(device, hardware.pick_dtype("auto", device))
     result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
     if args.quick:
+        prepare.ensure(args.quick)  # the recipe is sized by it
         cases = {(in_use, "quick.py"): resolve([cli.HERE / "config/quick.py"], flags | {"dataset": args.quick})}
     else:
         scales = [args.scale] if args.scale else ["cpu", "full"]

@@ -198,11 +198,13 @@ def main(argv: list[str] | None = None) -> None:
 
     report.refuse_foreign(out)
     planned = plan(args.rows, args.seeds, args.sweep, flags, out)
-    for job in planned:
-        job.reuse = args.reuse
-        if not args.plan:  # a job's hash covers its data, so that comes first
+    if not args.plan:  # a job's config and hash depend on its data, so that comes first
+        for job in planned:
             prepare.ensure(job.cfg.dataset)
             Dataset(job.cfg.dataset)  # a missing one is refused once, not by every run
+        planned = plan(args.rows, args.seeds, args.sweep, flags, out)
+    for job in planned:
+        job.reuse = args.reuse
     todo = [job for job in planned if job.stages()]
     devices = _devices(planned[0].cfg.device)
     slots = list(itertools.islice(itertools.cycle(devices), min(args.jobs or len(devices), len(todo))))

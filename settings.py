@@ -8,10 +8,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import prepare
+from support import dataset
 from support.cli import HERE, InputError
 from support.configurator import apply_file, key
-from support.dataset import Dataset
 from support.hardware import pick_device
 
 MAX_DEPTH = 10_000  # blocks in an order
@@ -123,6 +122,8 @@ HOW_KEYS = "device dtype compile micro_batch_size log_interval wandb_log wandb_p
 TIMED_KEYS = "max_iters warmup_iters eval_interval".split()  # --minutes sets those that are not given as flags
 # Resuming cannot change these: the best score so far would no longer compare with the next.
 SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order eval_tokens minutes max_epochs".split()
+# Config files compute other values from these, so they see the final ones from the start.
+_SETTLED_KEYS = "scale dataset minutes speed init_from".split()
 
 
 def in_use(values: dict[str, Any]) -> dict[str, Any]:
@@ -130,42 +131,42 @@ def in_use(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != getattr(Config, name, None)}
 
 
-def _stand_in_sizes() -> dict[str, int]:
-    """What dataset_sizes() gives a config file while the dataset is not known yet."""
-    return {"train_tokens": 1_000_000, "val_tokens": 50_000, "vocab_size": 2048}
+def _sizes(name: str | None) -> dict[str, int]:
+    """What dataset_sizes() gives a config file. Until the dataset is known and prepared, these are stand-ins."""
+    stand_ins = {"train_tokens": 1_000_000, "val_tokens": 50_000, "vocab_size": 2048}
+    meta = dataset.Dataset(name).meta if name and dataset.exists(name) else stand_ins
+    return {size: meta[size] for size in stand_ins}
+
+
+def _read(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any], scale: str, text: str | None) -> Config:
+    """One reading of the files, under this scale and with the sizes of this dataset."""
+    values = asdict(Config(**{name: flags[name] for name in _SETTLED_KEYS if name in flags} | {"scale": scale}))
+    if scale == "cpu":
+        values = apply_file(Config, HERE / "config/cpu.py", values)
+    values |= inherited
+    for path in files:
+        values = apply_file(Config, path, values, dataset_sizes=lambda: _sizes(text))
+    return Config(**values | flags)
+
+
+def settled(cfg: Config) -> dict[str, Any]:
+    """Flags with which resolve() reads each file only once, since it has nothing left to find out first."""
+    return {name: getattr(cfg, name) for name in _SETTLED_KEYS}
 
 
 def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
-    """The config that these files and flags ask for, with the scale decided."""
-
-    def read(scale: str, chosen: dict[str, Any], sizes: Any = _stand_in_sizes) -> Config:
-        # Files compute other values from these four, so they see the final ones from the start.
-        final = {name: chosen[name] for name in ("dataset", "minutes", "speed", "init_from") if name in chosen}
-        values = asdict(Config(scale=scale, **final))
-        if scale == "cpu":
-            values = apply_file(Config, HERE / "config/cpu.py", values)
-        values |= inherited or {}
-        for path in files:
-            values = apply_file(Config, path, values, dataset_sizes=sizes)
-        return Config(**values | flags | final)
-
-    # The scale's values apply first, yet a later file or flag may name the scale, or the device and
-    # dataset that it depends on. So the files are tried under each scale, and then read for good.
-    tried = {scale: read(scale, flags) for scale in ("full", "cpu")}
-    scale = tried["full"].scale
-    if scale == "auto" or scale != tried["cpu"].scale:  # nothing names it
-        scale = "full" if pick_device(tried["full"].device).type == "cuda" else "cpu"
-    if scale not in tried:
-        raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
-
-    def true_sizes() -> dict[str, int]:
-        prepare.ensure(name := tried[scale].dataset)
-        meta = Dataset(name).meta
-        return {size: meta[size] for size in _stand_in_sizes()}
-
-    resuming = tried[scale].init_from == "resume"  # which takes the saved config, so no dataset is needed
-    cfg = read(scale, asdict(tried[scale]), _stand_in_sizes if resuming else true_sizes)
-    cfg.scale = scale
+    """The config that these files and flags ask for, with the scale decided. This writes nothing."""
+    if flags.get("scale") not in ("full", "cpu") or not flags.keys() >= set(_SETTLED_KEYS):
+        # The scale's values apply first, yet a later file or flag may name the scale, or the device and
+        # dataset that it depends on. So the files are tried under each scale, and then read for good.
+        tried = {scale: _read(files, flags, inherited or {}, scale, None) for scale in ("full", "cpu")}
+        scale = tried["full"].scale
+        if scale == "auto" or scale != tried["cpu"].scale:  # nothing names it
+            scale = "full" if pick_device(tried["full"].device).type == "cuda" else "cpu"
+        if scale not in tried:
+            raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
+        flags = flags | settled(tried[scale]) | {"scale": scale}
+    cfg = _read(files, flags, inherited or {}, flags["scale"], flags["dataset"])
     if "max_iters" in flags:  # the files may have sized the model by the minutes, but the steps are given
         cfg.minutes = 0.0
     return cfg

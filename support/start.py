@@ -14,7 +14,7 @@ from settings import HOW_KEYS, PLACE_KEYS, SCORE_KEYS, SHAPE_KEYS, Config, resol
 from support import files, folder, hardware, ranks, source, stored
 from support.cli import InputError, say
 from support.configurator import apply_file
-from support.dataset import Dataset, spread
+from support.dataset import Dataset, exists, spread
 from support.journal import Journal, Stats
 from support.migrate import Stored
 
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 
 def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, Stored]:
-    """The config, checked, and the checkpoint that the run starts from (empty from scratch)."""
+    """The config, checked, and the checkpoint that the run starts from (empty from scratch).
+
+    A new run's dataset is prepared here, if it is a built-in one that is not there yet.
+    """
+    unprepared = [name for name in prepare.BUILT_IN if not exists(name)]
     # A shell leaves the ~ in --key=~/path alone.
     flags = flags | {name: os.path.expanduser(flags[name]) for name in ("out_dir", "init_from") if name in flags}
     cfg = resolve(configs, flags)
@@ -59,6 +63,9 @@ def configure(configs: list[Path], flags: dict[str, Any]) -> tuple[Config, Store
         raise InputError(f"{world} ranks cannot share the device {device}; use --device=cuda or --device=cpu")
     if cfg.init_from != "resume" and ranks.is_leader():  # a slower rank might see the leader's first files
         folder.refuse_taken(cfg)
+    if cfg.init_from != "resume" and cfg.dataset in unprepared:
+        prepare.ensure(cfg.dataset)
+        return configure(configs, flags)  # since the files may ask for its sizes
     return cfg, saved
 
 
@@ -92,7 +99,6 @@ def open_data(cfg: Config, saved: Stored) -> Dataset:
     if cfg.init_from == "resume":
         data = prepare.reopen(cfg.dataset, saved["fingerprint"], stored.data_roots(Path(cfg.out_dir, "ckpt.pt"), saved))
     else:
-        prepare.ensure(cfg.dataset)
         data = Dataset(cfg.dataset)
     if saved and saved["tokenizer"] != data.tokenizer.spec:
         raise InputError(

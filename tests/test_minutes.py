@@ -120,7 +120,7 @@ def test_it_compiles_only_where_that_can_pay(clock, monkeypatch, flags, expected
 @pytest.mark.parametrize("scale", ["cpu", "full"])
 @pytest.mark.parametrize("tokens", [300, 11_000, 200_000, 15_000_000])
 def test_the_quick_recipe_is_sound_at_any_size(toy, monkeypatch, tokens, scale):
-    monkeypatch.setattr(settings, "Dataset", lambda name: Mock(meta=toy.meta | {"train_tokens": tokens}))
+    monkeypatch.setattr(settings.dataset, "Dataset", lambda name: Mock(meta=toy.meta | {"train_tokens": tokens}))
     short, long = (config("config/quick.py", "--dataset=toy", f"--scale={scale}", f"--minutes={n}") for n in (1, 60))
     for cfg in short, long:
         cfg.check()

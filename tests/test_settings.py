@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 import settings
 import train
 from settings import Config
+from support import start
 from support.cli import InputError
 from support.configurator import parse_args
+from support.dataset import Dataset
 from support.validation import evaluated_steps
 
 
@@ -149,6 +151,16 @@ def test_the_recipe_is_sized_by_the_final_dataset_and_minutes_and_prepares_no_ot
     from_file = config("config/quick.py", "mine.py")
     assert from_file == config("config/quick.py", "--dataset=toy", "--minutes=0.001") and os.listdir("data") == ["toy"]
     assert from_file.bigrams == toy.meta["train_tokens"] // 10
+
+
+def test_reading_the_recipe_prepares_nothing():
+    assert config("config/quick.py").dataset == "shakespeare_gpt4_4096" and not os.listdir()
+
+
+def test_a_run_is_sized_by_the_dataset_that_it_has_just_prepared():
+    Path("sized.py").write_text("train_tokens = dataset_sizes()['train_tokens']")
+    cfg, _ = start.configure([Path("sized.py")], {"dataset": "pydoc", "device": "cpu"})
+    assert cfg.train_tokens == Dataset("pydoc").meta["train_tokens"]
 
 
 def test_a_file_that_changes_the_minutes_does_so_once(toy):

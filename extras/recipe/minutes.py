@@ -15,7 +15,7 @@ import numpy as np
 import programs
 from extras.analysis.speed import clock, step_flops
 from extras.recipe.ngram import Ngram
-from settings import TIMED_KEYS, Config, resolve
+from settings import TIMED_KEYS, Config, resolve, settled
 from support import ranks, scoring, start
 from support.cli import InputError, say
 from support.journal import Stats
@@ -37,6 +37,7 @@ def left_to_the_clock(cfg: Config, files: list[Path], flags: dict[str, Any]) -> 
     """The options that depend on the machine: the steps, and whatever the config files make of its speed."""
     if not cfg.minutes:
         return []
+    flags = flags | settled(cfg)
     slow, fast = (asdict(resolve(files, flags | {"speed": cfg.speed or speed})) for speed in (1e-9, 1e9))
     sized = [name for name in slow if slow[name] != fast[name]]
     return [name for name in TIMED_KEYS if name not in flags] + ([] if sized == ["speed"] else sized)
@@ -52,7 +53,7 @@ def plan(
         say("measuring this machine's speed, to size the model")
         probe_seconds = _PROBE_SHARE * budget_seconds
         chosen["speed"] = ranks.leaders(_speed(build(replace(cfg, compile=False)), fit, probe_seconds))
-        cfg, _ = start.configure(files, flags | chosen)
+        cfg, _ = start.configure(files, flags | settled(cfg) | chosen)
     chosen["compile"] = cfg.compile = flags.get("compile", cfg.compile and cfg.minutes >= _COMPILING_PAYS_MINUTES)
 
     training = build(cfg)
