@@ -1,5 +1,6 @@
 # The tuned recipe, sized for the text, the time and the machine: python train.py config/quick.py --dataset=book
-# docs/recipe.md says what the rule was fitted on. No GPU has run it.
+# The constants were fitted on val, in one-seed trials of up to an hour on a CPU, with texts of 50 KB to 5 MB.
+# Outside that range, and on any GPU, the rule is an extrapolation. docs/recipe.md has the results.
 import math
 
 from support import ranks
@@ -7,52 +8,67 @@ from support import ranks
 minutes = minutes or 10
 if dataset == "shakespeare":
     dataset = "shakespeare_gpt4_4096"  # the same bytes, with a larger vocabulary
+_from_scratch = init_from in ("scratch", "resume")  # fine-tuning keeps its checkpoint's model
+
+# What there is to work with. Compute is counted in minutes of a machine that does 30 GFLOP/s, such as two CPU cores.
+# Until the speed has been measured, a GPU counts as 50 such machines.
 _sizes = dataset_sizes()
 _text_tokens = _sizes["train_tokens"]
-_from_scratch = init_from in ("scratch", "resume")  # fine-tuning keeps its checkpoint's model
-# The post's text gets the post's context, so that the scores compare.
-_posts_text = dataset == "shakespeare_gpt4_4096"
+_compute = minutes * (speed / 30 or (1 if scale == "cpu" else 50))
 
+# The model.
+if _from_scratch:
+    pointer, pointer_match, window, mix_previous = 64, 4, 32, True
+    spelling, bigrams = True, min(32_768, _text_tokens // 10)  # a larger table would only memorize a short text
+    ngram = 0.25
+    # Parameters grow as the cube of the width, so about half of any further compute goes into the model, and half
+    # into more steps. Fitted to Shakespeare: at 40 GFLOP/s, a width of 160 for ten minutes and 192 for an hour.
+    _width_for_compute = 100 * _compute**0.15
+    # A short text cannot use a wide model. This gives 128 for 50 KB, and about the post's size for the post's text.
+    _width_for_text = 10 * _text_tokens**0.25
+    n_embd = 32 * max(2, round(min(_width_for_compute, _width_for_text) / 32))
+    n_layer, n_head = max(2, round(n_embd / 48)), 4  # on Shakespeare, twice this depth was not worth its time
+    # On a single book, twice the windows gained more than twice the context. The post's text gets the post's context.
+    block_size = 256 if _text_tokens < 50_000 else 512 if _text_tokens < 500_000 else 1024
+block_size = min(block_size, _text_tokens - 1)
+
+# How often that model will see the text. A token costs 6 FLOPs for each parameter, so one unit of compute buys 3e11
+# parameter-tokens. This is only an estimate: --minutes then times the real steps, and sets their number.
+_parameters = n_embd * (12 * n_layer * n_embd + _sizes["vocab_size"])
+_affordable_epochs = 3e11 * _compute / _parameters / _text_tokens
+if not _from_scratch:
+    max_epochs = 15
+elif _affordable_epochs < 30:
+    max_epochs = 30
+else:
+    # There is time to memorize the text, so each step takes two passes, which must agree.
+    # On 50 KB of text, that gained 0.05 to 0.07 bpb, and more than 60 epochs gained nothing.
+    consistency, max_epochs = 0.6, 60
+    _affordable_epochs /= 2
+_epochs = min(_affordable_epochs, max_epochs)
+
+# The optimizer. A longer run takes both larger and more steps: about as many steps as there are tokens in one step.
+# That is 2,048 tokens for ten minutes and 4,096 for an hour, at 40 GFLOP/s.
+_trained_tokens = _epochs * _text_tokens
+_windows = max(2, round(1.25 * math.sqrt(_trained_tokens) / block_size))
+batch_size = ranks.count() * math.ceil(_windows / ranks.count())  # under torchrun, each rank takes an equal share
+_steps = _trained_tokens / (batch_size * block_size)
+muon_lr, learning_rate = 0.014, 0.011
+beta2 = 0.997  # most rows of the embeddings get a gradient only now and then, so AdamW needs a long memory
 train_tokens, in_epochs = 0, True
-muon_lr, learning_rate = 0.01, 0.008
 max_iters, warmup_iters, eval_interval = 1000, 30, 500  # --minutes scales these, and keeps their proportions
 
-# The compute, in minutes of a machine that does 30 GFLOP/s. Until the speed is measured, a GPU counts as 50 of those.
-_compute = minutes * (speed / 30 or (1 if scale == "cpu" else 50))
-# A short text cannot use a large model, so only this much of the compute goes into the model's size.
-_useful_compute = min(_compute, _text_tokens / 15_000)
-
-if _from_scratch:
-    pointer, window, mix_previous = 64, 32, True
-    spelling, bigrams = True, min(32_768, _text_tokens // 10)
-    ngram = 0.25
-    eval_tokens = 16_384  # enough to choose a checkpoint
-    n_embd, n_head = 32 * max(2, round(3.1 * _useful_compute**0.15)), 4
-    n_layer = max(2, round(1.5 * _useful_compute**0.25))
-    # On a single book, twice the steps gain more than twice the context, until there is plenty of compute.
-    if _posts_text or _useful_compute > (12 if _text_tokens < 500_000 else 8):
-        block_size = 1024
-    else:
-        block_size = 512 if _text_tokens > 50_000 else 256
-block_size = min(block_size, _text_tokens - 1)
-batch_size = 2 * round(max(1, _useful_compute / 10) ** 0.5)
-batch_size = ranks.count() * math.ceil(batch_size / ranks.count())  # under torchrun, each rank takes an equal share
-
-# In the final evaluation the pointer sees a whole chapter, unless that would be slow.
-if pointer and _sizes["val_tokens"] < 10_000 * minutes and not _posts_text:
-    eval_context = 16_384
-
-# A token costs 6 FLOPs for each parameter, so one of those minutes buys 3e11 parameter-tokens.
-_parameters = n_embd * (12 * n_layer * n_embd + _sizes["vocab_size"])
-_epochs = _compute * 3e11 / _parameters / _text_tokens
-if _from_scratch and _epochs > 28:  # time enough to memorize the text, so each step takes two passes, which must agree
-    consistency, max_epochs, _epochs = 0.6, 60, min(60, _epochs / 2)
-else:
-    max_epochs, _epochs = 30, min(25, _epochs)
-
-# The more often the model will see the text, the more it is regularized.
-dropout, attn_dropout = round(min(max(0, _epochs - 2) / 80, 0.15), 2), 0.0
-weight_decay = round(min(1.1, 0.1 + 0.04 * _epochs), 2)
+# Regularization grows with the epochs. Both formulas were fitted from 2 to 60 epochs, where the optimum is broad.
+# Dropout only slows down a run of two epochs. It reaches 0.1 at ten epochs, and 0.2 at sixty.
+dropout, attn_dropout = round(max(0.0, 0.06 * math.log(_epochs / 2)), 2), 0.0
+# Each step shrinks the weights by muon_lr * weight_decay, so what counts is the sum of that over the run.
+_total_decay = 2.2 * _epochs**0.7
+weight_decay = round(min(2.0, _total_decay / (muon_lr * _steps)), 2)  # 2 is the most that was tried
 
 if not _from_scratch:  # at the learning rates above, it would forget what the starting model knew
-    muon_lr, learning_rate, max_epochs = 0.001, 0.0008, 15
+    muon_lr, learning_rate = 0.001, 0.0008
+
+# Evaluation. In the final one the pointer sees a whole chapter, unless that would take much of the time.
+eval_tokens = 16_384  # enough to choose a checkpoint
+if pointer and _sizes["val_tokens"] < 7_000 * minutes:
+    eval_context = 16_384

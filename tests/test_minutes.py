@@ -117,15 +117,48 @@ def test_it_compiles_only_where_that_can_pay(clock, monkeypatch, flags, expected
     assert planned.compile == expected
 
 
-@pytest.mark.parametrize("scale", ["cpu", "full"])
-@pytest.mark.parametrize("tokens", [300, 11_000, 200_000, 15_000_000])
-def test_the_quick_recipe_is_sound_at_any_size(toy, monkeypatch, tokens, scale):
-    monkeypatch.setattr(settings.dataset, "Dataset", lambda name: Mock(meta=toy.meta | {"train_tokens": tokens}))
-    short, long = (config("config/quick.py", "--dataset=toy", f"--scale={scale}", f"--minutes={n}") for n in (1, 60))
-    for cfg in short, long:
-        cfg.check()
-        assert cfg.block_size < tokens
-    assert short.n_embd <= long.n_embd and short.weight_decay <= long.weight_decay
+A_MINUTE_ON_A_LAPTOP = "--scale=cpu --minutes=1 --speed=10"
+HOURS_ON_A_GPU = "--scale=full --minutes=240 --speed=50000"
+
+
+@pytest.fixture
+def recipe(toy, monkeypatch):
+    def sized(tokens, flags):
+        meta = toy.meta | {"train_tokens": tokens, "val_tokens": tokens // 20, "vocab_size": 4096}
+        monkeypatch.setattr(settings.dataset, "Dataset", lambda name: Mock(meta=meta))
+        return config("config/quick.py", "--dataset=toy", *flags.split())
+
+    return sized
+
+
+@pytest.mark.parametrize("budget", [A_MINUTE_ON_A_LAPTOP, HOURS_ON_A_GPU, "--scale=cpu", "--scale=full"])
+@pytest.mark.parametrize("tokens", [300, 11_000, 200_000, 1_440_000, 150_000_000])
+def test_the_quick_recipe_is_sound_at_any_size(recipe, tokens, budget):
+    cfg = recipe(tokens, budget)
+    cfg.check()
+    assert cfg.block_size < tokens and 2 <= cfg.n_layer <= 16 and 64 <= cfg.n_embd <= 768
+    assert 0 <= cfg.dropout <= 0.2 and 0 <= cfg.weight_decay <= 2
+    assert cfg.max_epochs * tokens / (cfg.batch_size * cfg.block_size) >= 15  # the epochs allow this many steps
+
+
+def test_a_minute_on_a_laptop_gets_a_small_model_that_is_not_held_back(recipe):
+    cfg = recipe(1_440_000, A_MINUTE_ON_A_LAPTOP)
+    assert (cfg.n_layer, cfg.n_embd, cfg.batch_size) == (2, 96, 2)
+    assert cfg.dropout == cfg.consistency == cfg.eval_context == 0
+
+
+def test_hours_on_a_gpu_get_a_model_as_large_as_the_text_can_use(recipe):
+    book, plays, library = (recipe(tokens, HOURS_ON_A_GPU) for tokens in (200_000, 1_440_000, 150_000_000))
+    assert book.n_embd < plays.n_embd < library.n_embd and book.batch_size < plays.batch_size < library.batch_size
+    assert 8e6 < 12 * plays.n_layer * plays.n_embd**2 < 13e6  # the post's model has 10.5 million parameters
+    assert plays.consistency and plays.dropout == 0.2
+    assert not library.consistency and library.dropout < plays.dropout and library.weight_decay < plays.weight_decay
+
+
+@pytest.mark.parametrize("minutes, shape", [(10, (3, 160, 2048)), (60, (4, 192, 4096))])
+def test_the_quick_recipe_gives_the_sizes_that_it_was_fitted_to(recipe, minutes, shape):
+    cfg = recipe(1_440_000, f"--scale=cpu --minutes={minutes} --speed=40")
+    assert (cfg.n_layer, cfg.n_embd, cfg.batch_size * cfg.block_size) == shape
 
 
 @pytest.mark.parametrize("keys, bigrams, context", [("", 0, 0), (ADDED, 50, 16_384)])

@@ -180,7 +180,7 @@ def test_a_datasets_name_does_not_change_the_recipe(toy):
 @pytest.mark.parametrize("world", [3, 8])
 def test_the_recipe_chooses_a_batch_that_the_ranks_can_share(toy, monkeypatch, world):
     monkeypatch.setenv("WORLD_SIZE", str(world))
-    assert config("config/quick.py", "--dataset=toy").batch_size == world
+    assert config("config/quick.py", "--dataset=toy").batch_size % world == 0
 
 
 @pytest.mark.slow
