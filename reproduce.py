@@ -34,7 +34,6 @@ from support.cli import InputError
 from support.dataset import Dataset
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
-ADAPTED_ROWS = ("record", "record_cpu", "record_hour")  # these get an adaptive score too
 
 
 def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str], out: Path) -> list[Job]:
@@ -61,7 +60,7 @@ def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str]
 
 def _wanted(row: str, seed: int) -> tuple[str, ...]:
     parts = {"test_bytes": True, "probe": seed == 1, "ensemble": row == report.ENSEMBLE_OF}
-    return tuple(part for part, wanted in (parts | {"adaptive": row in ADAPTED_ROWS}).items() if wanted)
+    return tuple(part for part, wanted in parts.items() if wanted)
 
 
 def _devices(name: str) -> list[str]:

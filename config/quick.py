@@ -1,6 +1,6 @@
 # The tuned recipe, sized for the text, the time and the machine: python train.py config/quick.py --dataset=book
 # The constants were fitted on val, in one-seed trials of up to an hour on a CPU, with texts of 50 KB to 5 MB.
-# Outside that range, and on any GPU, the rule is an extrapolation. docs/recipe.md has the results.
+# Outside that range, and on any GPU, the rule is an extrapolation. docs/recipe.md has the scores.
 import math
 
 from support import ranks
@@ -21,8 +21,8 @@ if _from_scratch:
     pointer, pointer_match, window, mix_previous = 64, 4, 32, True
     spelling, bigrams = True, min(32_768, _text_tokens // 10)  # a larger table would only memorize a short text
     ngram = 0.25
-    # Parameters grow as the cube of the width, so about half of any further compute goes into the model, and half
-    # into more steps. Fitted to Shakespeare: at 40 GFLOP/s, a width of 160 for ten minutes and 192 for an hour.
+    # Depth follows width, so the blocks and the length of the run each grow about as the square root of the compute.
+    # This was fitted on Shakespeare. At 40 GFLOP/s, it gives a width of 160 for ten minutes and 192 for an hour.
     _width_for_compute = 100 * _compute**0.15
     # A short text cannot use a wide model. This gives 128 for 50 KB, and about the post's size for the post's text.
     _width_for_text = 10 * _text_tokens**0.25

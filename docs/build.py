@@ -26,11 +26,8 @@ SPLITS = ("train", "val", "test")
 TEXTS = {
     "tinyshakespeare": ("Tiny Shakespeare, 1 MB", "1.724"),
     "bovary": ("Madame Bovary, 631 KB", "1.566"),
-    "persuasion": ("Persuasion, 420 KB", "not run"),
-    "thursday50": ("50 KB of a novel", "not run"),
 }
 METHODS = {"spectral": "the rescaler", "loop": "looping", "shuffle": "shuffling"}
-QUICK_MINUTES = 10  # config/quick.py's default
 
 Line = dict[str, str]
 
@@ -108,7 +105,7 @@ def verdict(low: float, high: float, post: float) -> str:
     falls_short = post < min(low, 0)
     if high < 0:
         return "helps, but less than in the post" if falls_short else "helps"
-    return "no clear effect; a gain as large as the post's is ruled out" if falls_short else "no clear effect"
+    return "no clear effect; at this scale, any gain is below the post's" if falls_short else "no clear effect"
 
 
 def finding(method: str, row: list[Record], control: list[Record], post: float) -> Line:
@@ -251,10 +248,6 @@ def is_shakespeare(record: Record) -> bool:
     return record["dataset"].partition("_")[0] == "shakespeare"
 
 
-def has_ngram(record: Record) -> bool:
-    return bool(record["config"]["ngram"])
-
-
 def net_alone(seeds: list[Record], digits: int = 4) -> str:
     """Each seed's val bpb without its n-gram, where that was recorded. A table leaves out a column that is empty."""
     return ", ".join(f"{record['val_net_bpb']:.{digits}f}" for record in seeds if "val_net_bpb" in record)
@@ -269,61 +262,79 @@ def precision(record: Record) -> str:
 
 
 def against_the_post() -> str:
-    """Only scores at the post's own context and stride stand beside its figures."""
-    quick = [("quick", seeds) for seeds in load("quick").values() if is_shakespeare(seeds[0])]
+    """A row for each budget. Only scores at the post's own context and stride stand beside its figures."""
     lines = []
-    for name, seeds in [*quick, *load("record").items()]:
-        alike = list(filter(records.is_as_post, map(records.as_post, seeds)))
-        minutes = span([report.minutes(record) for record in alike], ".0f")
-        lines.append(
-            {
-                "model": f"`config/{name}.py`, with {'an' if has_ngram(alike[0]) else 'no'} n-gram",
-                "training": f"{minutes} minutes on two cores, {precision(alike[0])}",
-                "validation bpb, by seed": ", ".join(f"{record['val_bpb']:.4f}" for record in alike),
-                "the net alone": net_alone(alike),
-            }
-        )
+    for seeds in load("quick").values():
+        if alike := list(filter(records.is_as_post, map(records.as_post, seeds))):
+            minutes = span([report.minutes(record) for record in alike], ".0f")
+            lines.append(
+                {
+                    "model": f"`config/quick.py --minutes={alike[0]['config']['minutes']:g}`",
+                    "training": f"{minutes} minutes on two cores",
+                    "validation bpb": ", ".join(f"{record['val_bpb']:.4f}" for record in alike),
+                    "the net alone": net_alone(alike),
+                }
+            )
     for model, row in ("the post's best single model", "shuffle_5m"), ("the post's ensemble of 16 orders", "ensemble"):
-        line = {"model": model, "training": "20,000 steps on a GPU"}
-        lines.append(line | {"validation bpb, by seed": f"{report.ROWS[row]:.4f}"})
+        lines.append({"model": model, "training": "20,000 steps on a GPU", "validation bpb": f"{report.ROWS[row]:.4f}"})
     return report.table(lines)
 
 
-def record_scores() -> str:
-    rows, lines = load("record"), []
-    for name, (record,) in rows.items():
-        for scored in record, records.view(record, record["adaptive"]):
-            lines.append({"model": f"`{name}`"} | how(scored) | scores([scored], ("val", "test")))
-    lines.append({"model": "PPMd", "kind": "adaptive"} | scores([note("ppmd")], ("val", "test")))
-    return table(lines, runs(rows))
+def recipe_run(record: Record) -> Line:
+    """What --minutes made of a run."""
+    config = record["config"]
+    tokens = config["max_iters"] * config["batch_size"] * config["block_size"]
+    return {
+        "text": TEXTS[record["dataset"]][0].partition(",")[0] if record["dataset"] in TEXTS else "Shakespeare",
+        "minutes": f"{report.minutes(record):.0f}",
+        "blocks × width": f"{config['n_layer']} × {config['n_embd']}",
+        "tokens trained": f"{tokens / 1e6:.1f} million",
+    }
 
 
-def other_texts() -> str:
-    others = [record for record in runs(load("quick")) if not is_shakespeare(record)]
+def adapted(record: Record) -> list[Record]:
+    return [records.view(record, record["adaptive"])] if "adaptive" in record else []
+
+
+def recipe_scores() -> str:
+    some, lines = runs(load("quick")), []
+    for record in some:
+        at_the_posts_context = [records.as_post(record)] if "as_post" in record else []
+        for scored in *at_the_posts_context, record, *adapted(record):
+            line = recipe_run(record) | how(scored) | scores([scored], ("val",))
+            line["the net alone"] = net_alone([scored])
+            lines.append(line | {"test bpb": f"{scored['test_bpb']:.4f}" if "test_bpb" in scored else ""})
+    return table(lines, some)
+
+
+def release_scores() -> str:
+    """The runs of release 7654516: at the post's context on its text, and adaptive on the others."""
     lines = []
-    for record in others:
-        line = {"dataset": f"`{record['dataset']}`", "minutes": f"{report.minutes(record):.1f}"} | how(record)
-        lines.append(line | {"val bpb, with the n-gram": f"{record['val_bpb']:.4f}"})
-        lines[-1]["the net alone"] = net_alone([record])
-    return table(lines, others)
+    for seeds in load("7654516").values():
+        first = seeds[0]
+        scored = [records.as_post(record) if is_shakespeare(record) else adapted(record)[0] for record in seeds]
+        line = {"config": f"`{Path(first['command'].split()[2]).name}`"}
+        line["processor"] = "Xeon" if "Xeon" in first["hardware"] else "EPYC"
+        line |= recipe_run(first) | how(scored[0])
+        lines.append(line | {"val bpb, by seed": ", ".join(f"{record['val_bpb']:.4f}" for record in scored)})
+    return report.table(sorted(lines, key=lambda line: line["processor"]))
 
 
 def against_compressors() -> str:
     """A compressor learns as it reads, so only our adaptive scores stand beside it."""
-    adapted = [r for r in runs(load("quick")) if "adaptive" in r and r["config"]["minutes"] == QUICK_MINUTES]
-    lines = []
+    rows, lines = load("quick"), []
     for dataset, (title, paq8px) in TEXTS.items():
-        for record in (records.view(r, r["adaptive"]) for r in adapted if r["dataset"] == dataset):
-            lines.append(
-                {
-                    "text": title,
-                    "minutes of training": f"{report.minutes(record):.1f}",
-                    "ours, with the n-gram": f"{record['val_bpb']:.3f}",
-                    "the net alone": net_alone([record], 3),
-                    "paq8px": paq8px,
-                    "PPMd": f"{note('ppmd-texts')['val_bpb'][dataset]:.3f}",
-                }
-            )
+        (record,) = adapted(rows[dataset][0])
+        lines.append(
+            {
+                "text": title,
+                "minutes of training": f"{report.minutes(record):.1f}",
+                "ours, with `--adapt` and the n-gram": f"{record['val_bpb']:.3f}",
+                "the net alone": net_alone([record], 3),
+                "paq8px": paq8px,
+                "PPMd": f"{note('ppmd-texts')['val_bpb'][dataset]:.3f}",
+            }
+        )
     return report.table(lines)
 
 
@@ -411,8 +422,8 @@ def blocks() -> dict[str, str]:
         findings,
         scarce,
         against_the_post,
-        record_scores,
-        other_texts,
+        recipe_scores,
+        release_scores,
         against_compressors,
         pieces,
         explained,

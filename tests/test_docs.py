@@ -41,7 +41,7 @@ def test_no_rehearsal_is_among_the_full_scale_records():
         (-3, -1, -4, "helps, but less than in the post"),
         (-3, 1, -2, "no clear effect"),
         (-3, 0, -2, "no clear effect"),
-        (-1, 3, -2, "no clear effect; a gain as large as the post's is ruled out"),
+        (-1, 3, -2, "no clear effect; at this scale, any gain is below the post's"),
         (-1, 3, 4, "no clear effect"),
         (1, 3, -2, "hurts"),
     ],
@@ -62,7 +62,7 @@ def test_a_finding_has_the_interval_over_seeds_unless_there_is_only_one():
 
 
 def test_the_net_alone_is_shown_only_from_the_same_evaluation():
-    old = records.read(ROOT / "docs/records/cpu/record/record_hour-seed1.json")
+    old = records.read(ROOT / "docs/records/cpu/7654516/record_hour_xeon-seed1.json")
     old["config"]["ngram"] = 0.25
     old["val_net_bpb"] = 1.5  # at another context and stride than the post's
     new = old | {"as_post": old["as_post"] | {"val_net_bpb": 1.6}}

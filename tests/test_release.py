@@ -19,7 +19,7 @@ from support.cli import InputError
 RELEASE = ROOT / "tests/release"
 RUNS = "09ac547/shuffle 09ac547/pointer 76365ef/sampler 76365ef/record 7654516/ngram 7654516/tuned".split()
 CONFIGS = (
-    "baseline baseline_long baseline_tuned cpu loop loop_2layer loop_tuned record record_cpu search shared_ffn "
+    "baseline baseline_long baseline_tuned cpu loop loop_2layer loop_tuned quick search shared_ffn "
     "shuffle shuffle_5m shuffle_tuned spectral"
 )
 

@@ -345,7 +345,7 @@ def test_compare_shows_what_differs_and_pairs_only_what_it_may(toy, capsys):
 
 
 def test_any_subset_of_the_rows_makes_a_table():
-    hour = records.read(ROOT / "docs/records/cpu/record/record_hour-seed1.json")
+    hour = records.read(ROOT / "docs/records/cpu/7654516/record_hour_xeon-seed1.json")
     for done in ["loop"], ["loop", "my_idea"], ["loop", "my_idea", "baseline"]:
         records.write(Path(f"out/records/full/{done[-1]}-seed1.json"), hour)
         text = report.blocks(Path("out"))["table full"]

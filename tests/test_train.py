@@ -24,7 +24,6 @@ from conftest import (
     script,
     take_step,
     tiny_trainer,
-    tokenizer_of_size,
     toy_text,
 )
 
@@ -32,7 +31,7 @@ import checkpoint
 import prepare
 import programs
 import train
-from settings import Config, resolve
+from settings import Config
 from support import log as runlog
 from support.cli import InputError
 from support.muon import Muon
@@ -54,16 +53,10 @@ def test_every_config_takes_a_step(toy, path):
     assert take_step(tiny_trainer(str(path), "--pointer=0"))[0].item() == pytest.approx(math.log(280), abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["record", "record_cpu"])
-def test_a_records_pointer_gains_from_the_context_before_any_training(toy, name):
-    path = str(ROOT / f"config/{name}.py")
+def test_the_recipes_pointer_gains_from_the_context_before_any_training(toy):
+    path = str(ROOT / "config/quick.py")
     loss, without = (take_step(tiny_trainer(path, *flags))[0].item() for flags in ([], ["--pointer=0"]))
     assert without - 0.5 < loss < without - 0.05
-
-
-def test_the_gpu_record_is_no_larger_than_the_posts_model():
-    cfg = resolve([ROOT / "config/record.py"], {})
-    assert sum(p.numel() for p in checkpoint.build_model(cfg, tokenizer_of_size(4096)).parameters()) <= 10_500_000
 
 
 @pytest.mark.parametrize("micro", [1, 3])

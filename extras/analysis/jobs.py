@@ -23,7 +23,7 @@ from support.cli import HERE, SIGNALLED, InputError, say
 from support.journal import DEADLINE
 
 _LONGEST_TAG = 120  # characters; it has to fit a file name
-_FLAGS = {"test_bytes": [], "probe": ["--probe"], "ensemble": ["--ensemble"], "adaptive": ["--adapt"]}  # of --record
+_FLAGS = {"test_bytes": [], "probe": ["--probe"], "ensemble": ["--ensemble"]}  # of --record
 
 
 @dataclass
