@@ -140,7 +140,8 @@ def _sizes(name: str | None) -> dict[str, int]:
 
 def _read(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any], scale: str, text: str | None) -> Config:
     """One reading of the files, under this scale and with the sizes of this dataset."""
-    values = asdict(Config(**{name: flags[name] for name in _SETTLED_KEYS if name in flags} | {"scale": scale}))
+    values = asdict(Config(scale=scale))
+    values |= {name: flags[name] for name in _SETTLED_KEYS if name in flags and name != "scale"}
     if scale == "cpu":
         values = apply_file(Config, HERE / "config/cpu.py", values)
     values |= inherited
