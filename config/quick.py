@@ -21,19 +21,19 @@ if _from_scratch:
     pointer, pointer_match, window, mix_previous = 64, 4, 32, True
     spelling, bigrams = True, min(32_768, _text_tokens // 10)  # a larger table would only memorize a short text
     ngram = 0.25
-    # Depth follows width, so the blocks and the length of the run each grow about as the square root of the compute.
+    # Depth follows width, so the parameters and the training tokens each grow about as the square root of the compute.
     # This was fitted on Shakespeare. At 40 GFLOP/s, it gives a width of 160 for ten minutes and 192 for an hour.
     _width_for_compute = 100 * _compute**0.15
     # A short text cannot use a wide model. This gives 128 for 50 KB, and about the post's size for the post's text.
     _width_for_text = 10 * _text_tokens**0.25
     n_embd = 32 * max(2, round(min(_width_for_compute, _width_for_text) / 32))
     n_layer, n_head = max(2, round(n_embd / 48)), 4  # on Shakespeare, twice this depth was not worth its time
-    # On a single book, twice the windows gained more than twice the context. The post's text gets the post's context.
+    # On a single book, more steps helped more than a longer context. The post's text gets the post's context.
     block_size = 256 if _text_tokens < 50_000 else 512 if _text_tokens < 500_000 else 1024
 block_size = min(block_size, _text_tokens - 1)
 
-# How often that model will see the text. A token costs 6 FLOPs for each parameter, so one unit of compute buys 3e11
-# parameter-tokens. This is only an estimate: --minutes then times the real steps, and sets their number.
+# How many epochs there is time for. A token costs 6 FLOPs for each parameter, so in a minute at 30 GFLOP/s, parameters
+# times tokens is 3e11. This is only an estimate: --minutes then times the real steps, and sets their number.
 _parameters = n_embd * (12 * n_layer * n_embd + _sizes["vocab_size"])
 _affordable_epochs = 3e11 * _compute / _parameters / _text_tokens
 if not _from_scratch:
@@ -59,7 +59,7 @@ train_tokens, in_epochs = 0, True
 max_iters, warmup_iters, eval_interval = 1000, 30, 500  # --minutes scales these, and keeps their proportions
 
 # Regularization grows with the epochs. Both formulas were fitted from 2 to 60 epochs, where the optimum is broad.
-# Dropout only slows down a run of two epochs. It reaches 0.1 at ten epochs, and 0.2 at sixty.
+# Dropout is off up to two epochs, where it only slows learning. It reaches 0.1 at ten epochs, and 0.2 at sixty.
 dropout, attn_dropout = round(max(0.0, 0.06 * math.log(_epochs / 2)), 2), 0.0
 # Each step shrinks the weights by muon_lr * weight_decay, so what counts is the sum of that over the run.
 _total_decay = 2.2 * _epochs**0.7
