@@ -1,0 +1,149 @@
+"""The post's GPT: a small transformer whose blocks run in any order.
+
+    logits, loss = GPT(GPTConfig())(idx, targets, order=[3, 0, 0, 7])
+
+Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and soft-capped logits.
+Shapes are B windows of T tokens, at width C. Training, evaluation and sampling all call GPT.forward, and the tuned
+recipe's model (extras/recipe/gpt.py) is a subclass, so an edit to this file reaches all of them.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spectral import Rescaler
+from support.kernels import attend, dropout, soft_cap  # causal attention, F.dropout and 30 * tanh(x / 30)
+
+NORM_EPS = 1e-6
+ROPE_BASE = 10_000
+
+
+@dataclass
+class GPTConfig:
+    vocab_size: int = 2048
+    block_size: int = 1024
+    n_layer: int = 8
+    n_head: int = 5
+    n_embd: int = 320
+    mlp_ratio: int = 4
+    shared_mlp: bool = False
+    dropout: float = 0.3
+    attn_dropout: float = 0.3
+    spectral: bool = False
+    spectral_directions: int = 10
+    spectral_bins: int = 64
+
+
+class GPT(nn.Module):
+    rope: Tensor
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.order: Sequence[int] = range(config.n_layer)  # if a call names none; a loaded run sets its own
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        nn.init.normal_(self.wte.weight, std=0.02)
+        shared = MLP(config) if config.shared_mlp else None
+        self.blocks = nn.ModuleList(Block(config, shared or MLP(config)) for _ in range(config.n_layer))
+        self.norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
+        if config.spectral:  # last, so that the weights start as they would without it
+            for block in self.blocks:
+                block.rescaler = Rescaler(config.n_embd, config.spectral_directions, config.spectral_bins)
+
+        # Rotary positions: pair i of a head's channels turns by position / ROPE_BASE^(i / half) radians.
+        half = config.n_embd // config.n_head // 2
+        angles = torch.arange(config.block_size)[:, None, None] * ROPE_BASE ** (-torch.arange(half) / half)
+        self.register_buffer("rope", torch.stack([angles.cos(), angles.sin()]), persistent=False)  # (2, T, 1, half)
+
+    def forward(
+        self, idx: Tensor, targets: Tensor | None = None, order: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The logits and, given targets, the mean loss."""
+        idx = torch.atleast_2d(idx)  # a single text is a batch of one
+        x = dropout(self.wte(idx), self.config.dropout if self.training else 0)  # (B, T, C)
+        x = self.trunk(x, order)
+        logits = self.predict(x, idx)  # (B, T, vocab_size)
+        loss = None if targets is None else self.loss(logits, torch.atleast_2d(targets))
+        return logits, loss
+
+    def trunk(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """Run the blocks that `order` lists, with any repeats."""
+        T, n_layer = x.size(1), self.config.n_layer
+        if T > self.config.block_size:
+            raise ValueError(f"{T} tokens do not fit block_size={self.config.block_size}")
+        for i in self.order if order is None else order:
+            if not 0 <= i < n_layer:
+                raise ValueError(f"the order names block {i}, but the blocks are 0 to {n_layer - 1}")
+            x = self.blocks[i](x, self.rope[:, :T])
+        return x
+
+    def predict(self, x: Tensor, idx: Tensor) -> Tensor:
+        """Logits from the trunk's states. The tokens `idx` are there for a subclass that copies from them."""
+        logits = F.linear(self.norm(x), self.wte.weight)
+        return soft_cap(logits.type_as(x))  # back in float32, if the matmul ran in half precision
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Cross-entropy, written out, which compiles to faster code than F.cross_entropy."""
+        return (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, targets[..., None])).mean()
+
+
+class Block(nn.Module):
+    """Both branches end in a projection that starts at zero, so every order starts as the identity."""
+
+    def __init__(self, config: GPTConfig, mlp: "MLP") -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.attn_norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
+        self.attn = Attention(config)
+        self.rescaler: nn.Module = nn.Identity()  # with --spectral, the post's neuron-switch rescaler
+        self.mlp_norm = nn.RMSNorm(config.n_embd, eps=NORM_EPS)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
+        p = self.dropout if self.training else 0
+        x = x + dropout(self.attn(self.attn_norm(x), rope), p)
+        return x + dropout(self.mlp(self.mlp_norm(self.rescaler(x))), p)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.n_head, self.dropout = config.n_head, config.attn_dropout
+        self.attend = attend  # an attribute, so that a subclass of GPT can replace it
+        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
+        self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        nn.init.normal_(self.qkv.weight, std=0.02 / math.sqrt(2 * config.n_layer))
+        nn.init.zeros_(self.proj.weight)
+
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
+        B, T, C = x.shape
+        q, k, v = self.qkv(x).view(B, T, 3, self.n_head, -1).unbind(2)  # each (B, T, heads, head size)
+        q, k = (F.rms_norm(t.type_as(x), t.shape[-1:], eps=NORM_EPS) for t in (q, k))  # QK-norm
+        q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # each (B, heads, T, head size)
+        y = self.attend(q, k, v, self.dropout if self.training else 0)
+        return self.proj(y.transpose(1, 2).reshape(B, T, C))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.fc = nn.Linear(config.n_embd, config.mlp_ratio * config.n_embd, bias=False)
+        self.proj = nn.Linear(config.mlp_ratio * config.n_embd, config.n_embd, bias=False)
+        nn.init.normal_(self.fc.weight, std=0.02 / math.sqrt(2 * config.n_layer))
+        nn.init.zeros_(self.proj.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = F.relu(self.fc(x))
+        return self.proj(h * h)
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + half]) by an angle that grows with the position."""
+    cos, sin = rope
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
