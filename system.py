@@ -1,0 +1,199 @@
+"""What every script needs from the operating system: errors, output, signals and files that are written whole.
+
+It does not import torch, which takes seconds, so that prepare.py starts at once.
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import itertools
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+HERE = Path(__file__).resolve().parent
+INSTALLED = bool(__package__)  # by pip, as layershuffle.system
+HAS_EXTRAS = (HERE / "extras").exists()
+COMMANDS = "prepare train evaluate sample spectral compare bench reproduce".split()
+SIGNALLED = 128  # a process that a signal ends exits with this, plus the signal's number
+# The files as they were when Python first imported one of ours. source.py uses this to notice an edit since then.
+AS_IMPORTED = {path: path.read_bytes() for path in [*HERE.glob("*.py"), *HERE.glob("extras/**/*.py")]}
+# How CUDA, cuBLAS, MPS, torch's CPU allocator and Python say that the memory has run out.
+_NO_MEMORY = "out of memory|MemoryError|ALLOC_FAILED|Invalid buffer size|DefaultCPUAllocator|bad_alloc"
+
+
+class InputError(ValueError):
+    """Something that the user can put right. The message names the cause and the remedy."""
+
+    status = 1  # to exit with
+
+
+# ---- Commands ----
+
+
+def run(main: Callable[[], object]) -> None:
+    """Run a script's main(). A user's mistake becomes one line and a non-zero exit, and a bug keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
+    for number in stop_signals():
+        signal.signal(number, lambda number, _: sys.exit(SIGNALLED + number))  # so that clean-up runs
+    try:
+        main()
+    except BrokenPipeError:  # as in `sample.py | head`
+        _discard_output()
+        sys.exit(1)
+    except (InputError, OSError) as error:
+        warn(f"error: {error}")
+        sys.exit(getattr(error, "status", 1))
+    except Exception as error:
+        if re.search(_NO_MEMORY, repr(error)):
+            sys.exit(
+                "error: out of memory; close other programs, give a smaller --micro_batch_size or model for "
+                "training, or leave a full GPU with --device=cpu"
+            )
+        if re.search("No module named .*extras", str(error)):
+            sys.exit("error: this needs extras/, which is missing; restore it")
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):  # pages of the compiler's internals
+            sys.exit(
+                f"error: compiling failed ({first_line(error)}); give --compile=False, which also shows the line of "
+                "any mistake in an edited model"
+            )
+        raise
+
+
+def main() -> None:
+    """The installed command: layershuffle train config/shuffle.py"""
+    parser = argparse.ArgumentParser("layershuffle", epilog="Each command takes --help.")
+    parser.add_argument("command", choices=COMMANDS, type=lambda word: word.removesuffix(".py"))
+    script = parser.parse_args(sys.argv[1:2]).command
+    del sys.argv[1]
+    run(importlib.import_module(f"layershuffle.{script}").main)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def asks_for_extras(parser: argparse.ArgumentParser, argv: list[str] | None) -> bool:
+    """Whether a command line has flags that the core's parser lacks, or asks for the list of all flags."""
+    wants_help = {"-h", "--help"}.intersection(argv or sys.argv)
+    return HAS_EXTRAS and bool(wants_help or parser.parse_known_intermixed_args(argv)[1])
+
+
+def command(script: str, *args: object, code: Path = HERE) -> str:
+    """The line that this user would type to run one of the scripts in the folder `code`."""
+    python = sys.executable
+    if shutil.which("python") == python:
+        python = "python"
+    start = [python.removeprefix(os.getcwd() + os.sep), relative(code / f"{script}.py")]
+    if INSTALLED and code == HERE:
+        start = ["layershuffle", script]
+    words = [str(word) for word in [*start, *args]]
+    if sys.platform == "win32" and "MSYSTEM" not in os.environ:  # cmd or PowerShell, and not Git Bash
+        return " ".join(f'"{word}"' if re.search(r"[\s&|<>^(){};,']", word) else word for word in words)
+    return shlex.join(words)
+
+
+def stop_signals() -> list[int]:
+    """The signals that ask this process to stop. Under nohup, a hang-up is not one of them."""
+    if threading.current_thread() is not threading.main_thread():  # no other thread may handle them
+        return []
+    names = ["SIGINT", "SIGTERM", "SIGBREAK"]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        names.append("SIGHUP")
+    return [number for number in signal.Signals if number.name in names]
+
+
+# ---- Output ----
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file's name, with the characters that a terminal would act on spelled out, as \\x1b."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: str, end: str = "\n") -> None:
+    """Print, from rank 0 alone under torchrun. Output that cannot be written, as to a closed terminal, stops no run."""
+    if os.environ.get("RANK", "0") == "0":
+        try:
+            print(printable(text), end=end, flush=True)
+        except OSError:
+            _discard_output()
+
+
+def warn(text: str) -> None:
+    """Print to standard error, so that standard output can be JSON or a sample."""
+    print(printable(text), file=sys.stderr)
+
+
+def progress(items: Iterable[T], what: str) -> Iterable[T]:
+    """Show a progress bar on standard error, once the loop has taken a few seconds."""
+    refresh_seconds = 0.2 if sys.stderr.isatty() else 3  # a log file keeps every refresh
+    layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+    return tqdm(items, what, delay=3, mininterval=refresh_seconds, leave=False, bar_format=layout)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:120]
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+# ---- Files ----
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a kill or a full disk, the path holds all of the old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        # Windows refuses to replace a file while a reader or a virus scanner has it open, so try for a few seconds.
+        for seconds in 0.01, 0.1, 1, 2:
+            with contextlib.suppress(PermissionError):
+                return os.replace(partial, path)
+            time.sleep(seconds)
+        os.replace(partial, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OSError(
+            f"could not write {path} ({error.strerror}); any earlier version is intact. Check that the disk has "
+            "room, and close any program that has the file open"
+        ) from error
+
+
+def unused_name(path: Path) -> Path:
+    """The first of path, path-2, path-3 and so on that does not exist."""
+    numbered = (Path(f"{path}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not name.exists())
+
+
+def not_ours(path: Path, remedy: str) -> InputError:
+    return InputError(f"{path} is in the way, and layershuffle may not have written it; move or delete it, or {remedy}")
+
+
+def relative(path: Path, start: Path = Path()) -> str:
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:  # it is on another drive
+        return str(path)
