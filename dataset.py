@@ -1,0 +1,218 @@
+"""The tokenizer, and the token files: data/NAME/ holds train.bin, val.bin and test.bin (uint16), and meta.json."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tiktoken
+
+from system import InputError, command, not_ours
+
+FORMAT_VERSION = 1
+ROOT = Path("data")
+SPLITS = ("train", "val", "test")
+FILES = ("train.bin", "val.bin", "test.bin", "meta.json")
+# tiktoken and rustbpe choke on one huge word or run of spaces, so they get a text in pieces. A piece ends between a
+# word and the space or line end after it, which changes no token. Only 4,096 characters without one force another cut.
+PIECE = re.compile(r"(?s).{1,4096}\Z|.{1,4096}(?<=\S)(?=[ \n])|.{1,4096}")
+_CHUNK = 2**20  # tokens to measure at a time, which bounds memory
+_SEGMENT = 1024  # tokens in each segment of spread()
+
+Works = list[tuple[str, str]]  # documents, as (title, text)
+Splits = dict[str, Works]  # the documents of train, val and test
+Json = dict[str, Any]
+
+
+class Tokenizer:
+    """Byte-level BPE with no special tokens. prepare.py learns it."""
+
+    def __init__(self, spec: Json) -> None:
+        """`spec` is kept in datasets and checkpoints. It has a split pattern, and the tokens by id, in base64."""
+        self.spec = spec
+        ranks = {base64.b64decode(token): i for i, token in enumerate(spec["tokens"])}
+        self.encoding = tiktoken.Encoding("bpe", pat_str=spec["pattern"], mergeable_ranks=ranks, special_tokens={})
+        self.by_id = list(ranks)  # each token's bytes
+        self.vocab_size = len(ranks)
+        self.token_bytes = np.array([len(token) for token in ranks])  # each token's length
+
+    def encode(self, text: str) -> np.ndarray:
+        parts = [np.array(self.encoding.encode_ordinary(piece[0]), np.uint16) for piece in PIECE.finditer(text)]
+        return np.concatenate([np.empty(0, np.uint16), *parts])
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.encoding.decode(list(map(int, tokens)))
+
+
+# ---- Writing ----
+
+
+def _describe(split: str, tokens: np.ndarray, works: list[Json], tokenizer: Tokenizer) -> Json:
+    """A split's fields in meta.json, from its tokens and the title and bytes of each of its documents."""
+    bounds = np.cumsum([0] + [work["bytes"] for work in works])
+    # A document starts at the token that holds its first byte, and that token may begin in the document before.
+    starts = np.zeros_like(bounds)
+    size = 0
+    for i in range(0, len(tokens), _CHUNK):
+        token_ends = size + tokenizer.token_bytes[tokens[i : i + _CHUNK]].cumsum()
+        starts += token_ends.searchsorted(bounds, side="right")
+        size = int(token_ends[-1])
+    if size != bounds[-1]:
+        raise ValueError(f"{split}.bin does not hold the documents that meta.json lists")
+    return {
+        f"{split}_bytes": size,
+        f"{split}_tokens": len(tokens),
+        f"{split}_sha256": hashlib.sha256(tokens.data).hexdigest(),
+        f"{split}_works": [work | {"start": start} for work, start in zip(works, starts.tolist(), strict=False)],
+    }
+
+
+def join(works: Works) -> str:
+    """The text of a split, which is encoded as one string."""
+    return "".join(text for _, text in works)
+
+
+def fingerprint(meta: Json) -> str:
+    """A hash of all of the tokens and the tokenizer, by which a run knows its dataset again."""
+    checksums = [meta[f"{split}_sha256"] for split in SPLITS]
+    return hashlib.sha256(json.dumps([*checksums, meta["tokenizer"]], sort_keys=True).encode()).hexdigest()
+
+
+def is_ours(folder: Path) -> bool:
+    """Our meta.json vouches for the token files beside it. nanoGPT's datasets have files of the same names."""
+    try:
+        return json.loads((folder / "meta.json").read_bytes()).keys() >= {"format_version", "tokenizer"}
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def make_room(name: str) -> None:
+    """Call this before write(). It refuses a folder in which a file of the user's would be replaced."""
+    exists(name)
+    folder = ROOT / name
+    for file in FILES:
+        if os.path.lexists(folder / file) and not is_ours(folder):
+            raise not_ours(folder / file, "give another name with --dataset")
+    for abandoned in folder.glob(".staging-*"):  # by a write that was killed
+        shutil.rmtree(abandoned)
+
+
+def write(name: str, splits: Splits, tokenizer: Tokenizer) -> Json:
+    """Store a dataset. Whenever this is cut off, the next reader finds all of the old one or all of the new."""
+    meta = {"format_version": FORMAT_VERSION, "vocab_size": tokenizer.vocab_size, "tokenizer": tokenizer.spec}
+    folder = ROOT / name
+    folder.mkdir(parents=True, exist_ok=True)
+    # Staged inside the dataset's folder, so that deleting the folder deletes every copy of the text.
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as staging:
+        for split in SPLITS:
+            tokens = tokenizer.encode(join(splits[split]))
+            works = [{"title": title, "bytes": len(text.encode())} for title, text in splits[split]]
+            meta |= _describe(split, tokens, works, tokenizer)
+            Path(staging, f"{split}.bin").write_bytes(tokens.data)
+        Path(staging, "meta.json").write_text(json.dumps(meta, indent=1))
+        shutil.move(staging, folder / ".ready")  # from here on, the new dataset counts
+    exists(name)
+    return meta
+
+
+# ---- Reading ----
+
+
+def exists(name: str, root: Path = ROOT) -> bool:
+    """Whether a dataset is there. It first moves in a new one that is ready, and leaves the folder's other files."""
+    if name != Path(name).name or name.startswith(".") or not name:
+        raise InputError(f"a dataset's name is a plain folder name under data/, not {name!r}")
+    folder = root / name
+    ready = folder / ".ready"
+    if ready.exists():
+        try:
+            for file in FILES:
+                with contextlib.suppress(FileNotFoundError):  # moved by an earlier try
+                    os.replace(ready / file, folder / file)
+        except PermissionError as error:  # Windows does not replace a file that is open
+            if file == FILES[0]:  # nothing has moved yet, so the old dataset can stay
+                shutil.rmtree(ready.rename(folder / ".staging-refused"))
+            raise InputError(
+                f"cannot replace {folder / file}: it is read-only, or open in a run or another program. "
+                "Close that program and try again, or choose another --dataset"
+            ) from error
+        shutil.rmtree(ready, ignore_errors=True)
+    return (folder / "meta.json").exists()
+
+
+class Dataset:
+    """An open dataset. It holds its files open, so preparing it again does not disturb a run in progress."""
+
+    def __init__(self, name: str, root: Path = ROOT) -> None:
+        self.name = name
+        self.root = root
+        folder = root / name
+        if not exists(name, root):
+            remedy = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name)
+            raise InputError(f"there is no dataset in {folder}; make it with: {remedy}")
+        try:
+            self.meta = json.loads((folder / "meta.json").read_bytes())
+            if self.meta["format_version"] > FORMAT_VERSION:
+                raise ValueError("its format is newer than this code reads, so upgrade layershuffle")
+            self.tokenizer = Tokenizer(self.meta["tokenizer"])
+            self._files = {split: open(folder / f"{split}.bin", "rb") for split in SPLITS}
+            # Bits per byte are divided by the counts in meta.json, so work them all out again from the tokens.
+            found = {"vocab_size": self.tokenizer.vocab_size}
+            for split, file in self._files.items():
+                tokens = np.frombuffer(file.read(), np.uint16)
+                found |= _describe(split, tokens, self.meta[f"{split}_works"], self.tokenizer)
+            for field in found:
+                if self.meta[field] != found[field]:
+                    raise ValueError(f"{field} in meta.json does not match the tokens")
+        except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
+            raise InputError(
+                f"the dataset in {folder} is damaged, or cannot be read ({error}); move or delete its .bin files and "
+                "meta.json and run prepare.py again, or give another --dataset"
+            ) from error
+        self.fingerprint = fingerprint(self.meta)
+
+    def tokens(self, split: str) -> np.ndarray:
+        """A new mapping on each call, because one that is kept would come to hold the whole file in memory."""
+        if not self.meta[f"{split}_tokens"]:
+            raise InputError(f"the dataset {self.name} has no {split} split; evaluate val, or another text")
+        return np.memmap(self._files[split], np.uint16, mode="r")
+
+
+def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
+    """A run's dataset, from the first of these data folders in which it still has this fingerprint."""
+    problem = f"there is no dataset in data/{name}"
+    for root in roots:
+        if exists(name, root):
+            data = Dataset(name, root)
+            if data.fingerprint == fingerprint:
+                return data
+            problem = f"data/{name} has changed since this run trained on it"
+    again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name, "--tokenizer_from", "RUN")
+    raise InputError(f"{problem}; make it with its old flags and text: {again} (evaluate.py --input FILE needs none)")
+
+
+def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, length) of int64, each row from a uniformly drawn place."""
+    starts = rng.integers(len(tokens) - length + 1, size=count)
+    return tokens[starts[:, None] + np.arange(length)].astype(np.int64)
+
+
+def spread(tokens: np.ndarray, count: int) -> np.ndarray:
+    """A fixed sample of `count` tokens (0 is all of them): equal segments, evenly spaced over the text."""
+    if not 0 < count < len(tokens):
+        return tokens
+    n = math.ceil(count / _SEGMENT)
+    segments = []
+    for i in range(n):
+        skipped = (len(tokens) - count) * (2 * i + 1) // (2 * n)  # tokens left out before this segment
+        segments.append(tokens[skipped + count * i // n : skipped + count * (i + 1) // n])
+    return np.concatenate(segments)
