@@ -8,7 +8,8 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 venv="$here/.venv"
 python="$venv/bin/python"
-case $OSTYPE in msys* | cygwin*) python="$venv/Scripts/python" ;; esac  # Git Bash
+git_bash=false
+case $OSTYPE in msys* | cygwin*) git_bash=true python="$venv/Scripts/python" ;; esac
 
 fail() { echo "error: $*" >&2; exit 1; }
 has() { "$1" -c "import $2" 2>/dev/null; }
@@ -16,9 +17,19 @@ origin() { "$1" -c 'import sys; print(sys.base_prefix, sys.version)'; }
 supported() {  # rustbpe has no wheel for a later one
     case $("$1" --version 2>/dev/null) in "Python 3.1"[0-4].*) ;; *) return 1 ;; esac
 }
+has_recent_torch() {  # 2.11 or later, of any build
+    case $("$python" -c 'from importlib.metadata import version; print(version("torch"))' 2>/dev/null) in
+        2.1[1-9].* | 2.[2-9][0-9].* | [3-9].*) ;;
+        *) return 1 ;;
+    esac
+}
 
 # Run a command, pass on any signal to stop (bash would not), and wait until it has saved and ended.
 stoppable() {
+    if $git_bash; then  # its kill would end Python before it has saved, so let Ctrl-C reach Python directly
+        "$@"
+        return
+    fi
     "$@" <&0 &
     local child=$! status=0
     trap 'kill "$child" 2>/dev/null || :' INT TERM HUP
@@ -62,18 +73,20 @@ install() {  # the requirements in these files, unless the last install had them
     venv_is_good || make_venv
     local wanted
     wanted=$(cd "$here" && grep -hv '^-r' "$@")
-    if grep -qs 'include-system-site-packages = true' "$venv/pyvenv.cfg"; then
-        wanted=$(sed '/^torch/s/,<=.*//' <<<"$wanted")  # a borrowed torch may be newer than ours
-    fi
     if [ -f "$venv/installed.txt" ] && ! grep -qvxFf "$venv/installed.txt" <<<"$wanted"; then
         return
     fi
-    echo "installing into .venv; a torch with CUDA is a download of several GB"
+    if has_recent_torch; then  # it may have been chosen for this machine's GPU, so pip gets no version to enforce
+        echo "installing into .venv, and keeping the torch that is there"
+        sed 's/^torch[<>=].*/torch/' <<<"$wanted" >"$venv/wanted.txt"
+    else
+        echo "installing into .venv; a torch with CUDA is a download of several GB"
+        echo "$wanted" >"$venv/wanted.txt"
+    fi
     rm -f "$venv/installed.txt"
-    echo "$wanted" >"$venv/wanted.txt"
     stoppable "$python" -m pip install -r "$venv/wanted.txt" ||
         fail "pip failed, as above; run this again, or see docs/setup.md"
-    mv "$venv/wanted.txt" "$venv/installed.txt"
+    echo "$wanted" >"$venv/installed.txt"
 }
 
 if [ "${1:-}" = test ]; then
@@ -91,6 +104,9 @@ stoppable "$python" "$here/train.py" "$@" || status=$?
 if [ $status -ne 3 ] || [[ "$*" == *--init_from[=\ ]resume* ]]; then
     exit $status
 fi
+fallback=(--dataset=pydoc --scale=cpu)  # the last flag wins
 echo "Shakespeare could not be downloaded, so this run uses pydoc (Python's manual) instead."
-echo "Its score is not comparable with any Shakespeare figure."
-exec "$python" "$here/train.py" "$@" --dataset=pydoc
+echo "That text is too short for the full-size model, so it trains the scale model, even on a GPU or with --scale=full."
+echo "A config that sizes its own model, as config/quick.py does, sizes it for pydoc."
+echo "The score is not comparable with any Shakespeare figure. Running: train.py $* ${fallback[*]}"
+exec "$python" "$here/train.py" "$@" "${fallback[@]}"
