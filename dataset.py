@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,21 @@ FORMAT_VERSION = 1
 ROOT = Path("data")
 SPLITS = ("train", "val", "test")
 FILES = ("train.bin", "val.bin", "test.bin", "meta.json")
-# tiktoken and rustbpe choke on one huge word or run of spaces, so they get a text in pieces. A piece ends between a
-# word and the space or line end after it, which changes no token. Only 4,096 characters without one force another cut.
-PIECE = re.compile(r"(?s).{1,4096}\Z|.{1,4096}(?<=\S)(?=[ \n])|.{1,4096}")
 _CHUNK = 2**20  # tokens to measure at a time, which bounds memory
 _SEGMENT = 1024  # tokens in each segment of spread()
 
 Works = list[tuple[str, str]]  # documents, as (title, text)
 Splits = dict[str, Works]  # the documents of train, val and test
 Json = dict[str, Any]
+
+
+def pieces(text: str) -> Iterator[str]:
+    """tiktoken and rustbpe choke on one huge word or run of spaces, so they get a text in pieces.
+
+    A piece ends between a word and the space or line end after it, which changes no token. Only 4,096 characters
+    without such a place force a cut elsewhere.
+    """
+    return map(re.Match.group, re.finditer(r"(?s).{1,4096}\Z|.{1,4096}(?<=\S)(?=[ \n])|.{1,4096}", text))
 
 
 class Tokenizer:
@@ -46,7 +52,7 @@ class Tokenizer:
         self.token_bytes = np.array([len(token) for token in ranks])  # each token's length
 
     def encode(self, text: str) -> np.ndarray:
-        parts = [np.array(self.encoding.encode_ordinary(piece[0]), np.uint16) for piece in PIECE.finditer(text)]
+        parts = [np.array(self.encoding.encode_ordinary(piece), np.uint16) for piece in pieces(text)]
         return np.concatenate([np.empty(0, np.uint16), *parts])
 
     def decode(self, tokens: Iterable[int]) -> str:

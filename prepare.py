@@ -22,7 +22,7 @@ import ssl
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import certifi
@@ -175,14 +175,14 @@ def note_edition(data: Dataset) -> None:
 # ---- Storing ----
 
 
-def learn_tokenizer(text: str, vocab_size: int, pattern: str) -> Tokenizer:
-    """Learn BPE merges from the training text. A short text may give fewer tokens than are asked for."""
+def learn_tokenizer(pieces: Iterator[str], vocab_size: int, pattern: str) -> Tokenizer:
+    """Learn BPE merges from pieces of the training text. A short text may give fewer tokens than are asked for."""
     import rustbpe  # here, so that a machine without it can still train on prepared data
 
     if not 256 <= vocab_size <= 65_536:
         raise InputError("--vocab_size must be from 256 (the bytes) to 65536 (tokens are stored as uint16)")
     bpe = rustbpe.Tokenizer()
-    bpe.train_from_iterator(iter(dataset.PIECE.findall(text)), vocab_size, pattern=pattern)
+    bpe.train_from_iterator(pieces, vocab_size, pattern=pattern)
     # Two merges may spell the same bytes, and then the first is kept.
     tokens = dict.fromkeys(bytes(token) for token, _ in sorted(bpe.get_mergeable_ranks(), key=lambda pair: pair[1]))
     if len(tokens) < vocab_size:
@@ -233,7 +233,7 @@ def main(argv: list[str] | None = None) -> None:
     splits = make_splits()
     if args.vocab_size is not None:
         vocab_size = args.vocab_size
-    store(name, splits, learn_tokenizer(dataset.join(splits["train"]), vocab_size, pattern))
+    store(name, splits, learn_tokenizer(dataset.pieces(dataset.join(splits["train"])), vocab_size, pattern))
     note_edition(Dataset(name))
 
 

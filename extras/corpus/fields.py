@@ -10,11 +10,11 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from support.cli import InputError
+from system import InputError
 
+MOST_LOST = 0.05  # of the prose, that may be left out without asking
 _NEARLY_ALL = 0.8  # a field with this share of the words is taken without asking
 _MANY_KEYS = 20  # in one object; more than this, if they seldom recur, are ids
 _MOST_LINES = 100  # in a list of lines that is one document, such as a poem
@@ -73,16 +73,20 @@ def _count_letters(texts: list[str]) -> int:
     """Letters and not words, since some scripts have no spaces.
 
     A label is seldom the text, unless there is nothing else. So it counts once, at a quarter, and an id not at all.
+    Nor do categories count, which are a few short values that keep recurring, such as the names of cities.
     """
+    distinct = set(texts) - {""}
+    if len(distinct) < min(100, len(texts) / 4) and max(map(len, distinct), default=0) < 20:
+        return 0
     prose = "".join(itertools.filterfalse(_LABEL.fullmatch, texts))
-    labels = "".join(set(filter(_WORD.fullmatch, texts)))
+    labels = "".join(filter(_WORD.fullmatch, distinct))
     return sum(map(str.isalpha, prose)) + (len(labels) + 3) // 4
 
 
 # Choosing among them
 
 
-def matching(letters: Counter[Field], asked: str, path: Path) -> list[Field]:
+def matching(letters: Counter[Field], asked: str) -> list[Field]:
     """The fields that one --field means. It may give just a part of a path, and in any case of letters."""
     pattern = asked.strip().casefold()
     exact, whole, partial = [], [], Counter[Field]()
@@ -94,18 +98,18 @@ def matching(letters: Counter[Field], asked: str, path: Path) -> list[Field]:
             whole.append(field)
         elif f".{pattern}." in f".{name.casefold()}.":
             partial[field] = count
-    return exact or whole or main_field(partial, path)
+    return exact or whole or main_field(partial, 1 - MOST_LOST)
 
 
-def main_field(letters: Counter[Field], path: Path) -> list[Field]:
+def main_field(letters: Counter[Field], share: float = _NEARLY_ALL) -> list[Field]:
     """The field with nearly all of the words, or no field if there are no words. Anything between is an error."""
     if not letters.total():
         return []
     [(largest, count)] = letters.most_common(1)
-    if count >= _NEARLY_ALL * letters.total():
+    if count >= share * letters.total():
         return [largest]
     raise InputError(
-        f"{path} has text in several fields; add {as_flags(with_text(letters))} to join them in that order, "
+        f"there is text in several fields; add {as_flags(with_text(letters))} to join them in that order, "
         "or only those that you want, or give --raw to take the file as it stands"
     )
 
@@ -114,6 +118,24 @@ def with_text(letters: Counter[Field]) -> list[Field]:
     """The fields that are worth suggesting, in the file's order: those above a twentieth of the largest."""
     largest = dict(letters.most_common(50))
     return [field for field in letters if 20 * largest.get(field, 0) > max(largest.values())]
+
+
+def elsewhere(value: Any, field: Field, in_record: bool = False) -> Any:
+    """The data, less this field and the columns beside it, which are the other strings of a record that has it.
+
+    What remains may be prose: records with their text under another key, another list, or the replies to a post.
+    """
+    if isinstance(value, list):
+        return [elsewhere(item, field, True) for item in value]
+    if not _text(value, [field]):
+        return value
+    if not field:
+        return None
+    return {
+        key: elsewhere(child, field[1:], in_record or field[0] == "*") if field[0] in (key, "*") else child
+        for key, child in value.items()
+        if not (in_record and isinstance(child, str))
+    }
 
 
 # Putting their text together
@@ -158,10 +180,12 @@ def _children(value: dict[str, Any], fields: list[Field]) -> Iterator[tuple[Any,
 
 def _text(value: Any, fields: list[Field]) -> str:
     """The strings at these fields of one record, one to a line."""
+    if isinstance(value, str):
+        return value if () in fields else ""
     if isinstance(value, dict):
         return "\n".join(filter(None, itertools.starmap(_text, _children(value, fields))))
     if not isinstance(value, list):
-        return value if isinstance(value, str) and () in fields else ""
+        return ""
     pieces = [_after_role(item, text) for item in value if (text := _text(item, fields))]
     # Spans of formatted text make up one line. They are objects among strings, or objects cut in mid-sentence.
     kinds = set(map(type, value))

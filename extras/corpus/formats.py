@@ -1,122 +1,203 @@
-"""Parsing: JSON into lists, objects and strings, and a table into a list of objects, one for each row."""
+"""From a file to its contents: plain text, or the lists, objects and strings of JSON. A table's rows become objects.
+
+The errors here and in fields.py do not name the file, because reading.py puts its name before them.
+"""
 
 import csv
+import io
 import itertools
 import json
 import re
 import statistics
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from support.cli import InputError
+from system import InputError
 
-TABLE_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
-_STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
-_JSON_START = re.compile(r"[^\s,\ufeff]")  # of the next value; files that were joined keep their BOMs
+# How UTF-16 and UTF-32 begin, with a byte-order mark or without. It only words an error: no encoding is ever guessed.
+WIDE = re.compile(
+    rb"(?P<utf_32>\xff\xfe\0\0|\0\0\xfe\xff)|(?P<utf_16>\xff\xfe|\xfe\xff)"
+    rb"|(?P<utf_16_le>(?:[ -~\t\r\n]\0){4})|(?P<utf_16_be>(?:\0[ -~\t\r\n]){4})"
+)
+_STARTS_AS_JSON = re.compile(rb'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
+_JSON_START = re.compile(r"[^\s,\ufeff]")  # of the next value; files that were joined keep their byte-order marks
 
 _UNSPLIT = "\x1f"  # the delimiter for a table of one column: a character that text does not use
-_HEAD_ROWS, _TITLE_ROWS = 100, 10  # that tell a table's layout, and that may stand above its header
-# A column's name is blank, or has a letter and at most four words in 40 characters, and does not end as a sentence.
-_NAME = re.compile(r"\s*|(?=.*[^\W\d_])(?=.{,40}$) *\S+(?: +\S+){,3}(?<![!。])(?<![^\W\d]{4}\.) *")
+# A column's name is blank, or has a letter and at most four words in 40 characters. It is not an email address, and
+# does not end as a sentence does.
+_NAME = re.compile(r"\s*|(?=.*[^\W\d_])(?!.*\w@\w)(?=.{,40}$) *\S+(?: +\S+){,3}(?<![!。])(?<![^\W\d]{4}\.) *")
+
+Batches = Callable[[], Iterable[Any]]
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
-def parse(text: str, path: Path, asked: list[str], must: bool) -> Any:
-    """The file's data, or None for plain text. If it `must` have fields, any other file is taken for a table."""
-    suffix = path.suffix.lower()
-    if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and _STARTS_AS_JSON.match(text)):
-        values = list(_json_values(text, path))
-        return values[0] if len(values) == 1 else values
-    return list(_table_rows(text, path, asked)) if suffix in TABLE_SUFFIXES or must else None
+def read(path: Path, encoding: str) -> bytes:
+    """The file's text as UTF-8, with LF line ends and no byte-order mark.
+
+    It is kept as bytes, because one emoji makes a Python string take four bytes for every character.
+    """
+    try:
+        with open(path, encoding=encoding) as file:
+            content = b"".join(map(str.encode, iter(lambda: file.read(2**20), "")))
+        if b"\0" not in content:
+            return content.removeprefix(b"\xef\xbb\xbf")
+        culprit = b"\0"
+        problem = (
+            "holds a NUL byte; if the file is text, remove every NUL, in an editor or with: "
+            "tr -d '\\000' < FILE > NEW_FILE"
+        )
+    except UnicodeError:
+        content = path.read_bytes().decode(encoding, "replace").encode()
+        culprit = b"\xef\xbf\xbd"  # what "replace" puts for bytes that it cannot decode
+        problem = (
+            f"is not {encoding} text; save the file as UTF-8 or, if all of your files share another encoding, give "
+            "it, as in --encoding=cp1252"
+        )
+    wide = WIDE.match(path.read_bytes())
+    actual = str(wide and wide.lastgroup).replace("_", "-")
+    if wide and actual != encoding:
+        raise InputError(f"it is not {encoding} text; save it as UTF-8 or, for all files, give --encoding={actual}")
+    line = len(content[: content.find(culprit) + 1].splitlines())
+    raise InputError(f"line {line} {problem}")
 
 
-def _json_values(text: str, path: Path) -> Iterator[Any]:
+def parse(content: bytes, suffix: str, asked: list[str], must: bool) -> Batches | None:
+    """A function that gives the file's data in batches, or None for plain text.
+
+    If the file `must` have fields, plain text is taken for a table. Rows take many times the room of their file, so
+    a table is parsed again on each call, and never held whole.
+    """
+
+    def batches_of_rows() -> Iterator[Any]:
+        rows = _table(content, asked)
+        return iter(lambda: list(itertools.islice(rows, 10_000)), [])
+
+    is_table = suffix in (".csv", ".tsv", ".tab")
+    if suffix in (".json", ".jsonl", ".ndjson") or (not is_table and _STARTS_AS_JSON.match(content)):
+        values = list(_json_values(content.decode()))
+        return lambda: values if len(values) == 1 else [values]
+    return batches_of_rows if is_table or must else None
+
+
+def _json_values(text: str) -> Iterator[Any]:
     """The one value of a JSON file, or the many of JSON Lines. Numbers stay as they are written, as in a table."""
-    decoder, at = json.JSONDecoder(strict=False, parse_int=str, parse_float=str), 0
-    while start := _JSON_START.search(text, at):
+    decoder = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
+    end = 0
+    while start := _JSON_START.search(text, end):
         try:
-            value, at = decoder.raw_decode(text, start.start())
+            value, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             line = 1 + text.count("\n", 0, start.start())
             raise InputError(
-                f"{path}: the JSON that starts on line {line} is broken ({error}); mend it, or give --raw"
+                f"the JSON that starts on line {line} is broken ({error}); mend it, or give --raw"
             ) from error
         yield value
 
 
-def _table_rows(text: str, path: Path, asked: list[str]) -> Iterator[dict[str, str]]:
-    csv.field_size_limit(2**31 - 1)
-    text = re.sub(r"\Asep=.\n", "\n", text)  # a hint for Excel; the blank line keeps the line numbers
-    delimiter, header_line, header = _layout(text, path, asked)
-    space_follows_delimiter = any(name.startswith(" ") for name in header[1:])
+def _width(cells: list[str]) -> int:
+    """The number of cells, less the empty ones with which a spreadsheet pads a row."""
+    return max(i for i, cell in enumerate(cells, 1) if cell.strip())
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(map(_NAME.fullmatch, cells))
+
+
+def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -> Iterator[Row]:
+    """Each row that is not empty, from this line on."""
+    lines = map(bytes.decode, itertools.islice(io.BytesIO(content), first_line - 1, None))
+    reader = csv.reader(lines, delimiter=delimiter, **options)
+    line = first_line
     try:
-        rows = list(_cells(text, path, delimiter, strict=True, skipinitialspace=space_follows_delimiter))
-    except InputError:
-        # Unix tools write a TSV, and people write a list, with no quoting: a quotation mark is part of the text.
-        if delimiter not in ("\t", _UNSPLIT) or re.search(r'""|^"[^"\t\n]*"\t', text, re.M):
-            raise
-        rows = list(_cells(text, path, delimiter, quoting=csv.QUOTE_NONE))
+        for cells in reader:
+            if "".join(cells).strip():
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"line {line} has a quote that is not closed, or not doubled; mend it, or give --raw"
+        ) from error
+
+
+def _layout(content: bytes, delimiter: str, asked: list[str]) -> tuple[float, int]:
+    """How well the first rows read under this delimiter, as a rank, and the line of the header (0 if there is none).
+
+    The delimiter is the one under which nearly all rows have the same number of cells, above one. The header is the
+    first row of that width, and what stands above it is a title. With no such delimiter, there is one column.
+    From the highest, the ranks are:
+
+        4 to 5  a regular table with a header; the more regular, the higher
+        3       one column, whose header --field names
+        2 to 3  a header above irregular rows; reading stops at the first row that needs mending
+        1       a regular table with no header, which must not pass for one column, email addresses and all
+        0.5     one column, with a header in its first line
+    """
+    rows = list(itertools.islice(_rows(content, delimiter), 200))
+    wanted = {name.strip().casefold() for name in asked}
+    named = [(line, cells) for line, cells in rows if wanted & {cell.strip().casefold() for cell in cells}]
+    if not rows:
+        return 0, 0
+    if delimiter == _UNSPLIT:
+        line, header = (named + rows)[0]
+        if named:
+            return 3, line
+        return (0.5, line) if _are_names(header) and not re.search("[,;\t|]", header[0]) else (0, 0)
+
+    usual_width = max(2, statistics.median_high(_width(cells) for _, cells in rows))
+    line, header = next((row for row in named + rows if _width(row[1]) >= usual_width), rows[0])
+    below = [cells for start, cells in rows if start > line and cells != header]
+    title_rows = rows.index((line, header))
+    counts = Counter(map(len, below))
+    # However short the table is, it may have a footer and a few lines of title.
+    is_split = counts.pop(1, 0) <= 1 + len(below) / 10 and title_rows <= 10 + len(below) / 2
+    if len(header) == 1 or not counts or not is_split:
+        return 0, 0
+    share = max(counts.values()) / len(below)  # of the rows, that have the commonest number of cells
+    is_regular = share >= 0.9
+
+    # A header holds names, which its columns do not repeat.
+    is_repeated = any(a == b != "" for cells in below for a, b in zip(header, cells, strict=False))
+    is_header = _are_names(header) and not is_repeated
+    if title_rows and header[1].startswith(" "):
+        # Prose has a space after its commas. "Lee, Ann" below "name" is a header only if the other rows are unlike it.
+        is_header = is_header and not all(map(_are_names, below))
+        is_regular = is_regular and is_header
+    if is_header or (line, header) in named:
+        return (4 if is_regular else 2) + share, line
+    return is_regular, 0
+
+
+def _table(content: bytes, asked: list[str]) -> Iterator[dict[str, str]]:
+    """The rows below the header. The title is not parsed, so it may hold any quotes."""
+    csv.field_size_limit(2**31 - 1)
+    layouts = {delimiter: _layout(content, delimiter, asked) for delimiter in f",;\t|{_UNSPLIT}"}
+    delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
+    _, header_line = layouts[delimiter]
+    if not header_line:
+        raise InputError(
+            "there seems to be no header; add a first line that names the columns, or give --raw to take the file as "
+            "it stands. If it has a header, name a column with --field"
+        )
+    _, header = next(_rows(content, delimiter, header_line))
+    options: dict[str, Any] = {"strict": True, "skipinitialspace": header[-1].startswith(" ")}
+    # Unix tools write a TSV, and people write a list, with no quoting: a quotation mark is part of the text.
+    if delimiter in ("\t", _UNSPLIT) and not re.search(rb'"(?:"|(?<![^\n]")[^"\t\n]*"\t)', content):
+        try:
+            all(_rows(content, delimiter, header_line, **options))
+        except InputError:
+            options = {"quoting": csv.QUOTE_NONE}
+    rows = _rows(content, delimiter, header_line, **options)
+    _, header = next(rows)
     names = [name.strip() or f"column {i}" for i, name in enumerate(header, 1)]
     names = [name if names.count(name) == 1 else f"{name} {i}" for i, name in enumerate(names, 1)]
     width = _width(header)
     for line, cells in rows:
-        if line > header_line and cells != header:  # tables that were joined repeat their header
-            if not _width(cells) <= width <= len(cells):
-                raise InputError(
-                    f"{path}, line {line} has {len(cells)} cells, and the header on line {header_line} has "
-                    f"{len(header)}; mend that row, with quotes round any cell that holds a {delimiter!r} or a line end"
-                )
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise InputError(
+                f"line {line} has {len(cells)} cells, and the header on line {header_line} has {width}; delete that "
+                f"row or mend it, with quotes round any cell that holds a {delimiter!r} or a line end"
+            )
+        if cells != header:  # tables that were joined repeat their header
             yield dict(zip(names, cells, strict=False))
-
-
-def _cells(text: str, path: Path, delimiter: str, **options: Any) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the line that it starts on."""
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
-    reader, line = csv.reader(lines, delimiter=delimiter, **options), 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line} has a quote that is not closed, or not doubled ({error}); mend it, or give --raw"
-        ) from error
-
-
-def _width(cells: list[str]) -> int:
-    """The number of cells, less any empty ones at the end."""
-    return max(i for i, cell in enumerate(cells, 1) if cell.strip())
-
-
-def _layout(text: str, path: Path, asked: list[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, and the header's line and names.
-
-    For each delimiter, the header is a row that --field names, or else the first row that is as wide as most, since
-    a title is narrower. That row must look like a header: it holds names, which their columns do not repeat.
-    """
-    wanted = {name.strip().casefold() for name in asked}
-    # A first line heads a single column, and is no title, if it is one word with a row straight below it, or if that
-    # row has a space after its comma, as prose does.
-    starts_as_list = bool(re.match(r'\s*"?\w+"?\n.|.+\n.*[,;] ', text))
-    layouts = []
-    for delimiter in f"{_UNSPLIT},;\t|":
-        head = list(itertools.islice(_cells(text, path, delimiter), _HEAD_ROWS))
-        usual_width = statistics.median_high([_width(cells) for _, cells in head] or [0])
-        is_unsplit = delimiter == _UNSPLIT
-        wide_rows = [(line, cells) for line, cells in head[:_TITLE_ROWS] if _width(cells) >= usual_width]
-        for i, (line, cells) in enumerate(wide_rows):
-            is_named = any(cell.strip().casefold() in wanted for cell in cells)
-            has_names = all(map(_NAME.fullmatch, cells))
-            is_repeated = any(set(cells) & set(other) - {""} for _, other in head if other != cells)
-            splits_right = not re.search("[,;\t|]", cells[0]) if is_unsplit else len(cells) > 1
-            if is_named or (i == 0 and has_names and splits_right and not is_repeated):
-                rank = is_named, is_unsplit and starts_as_list, _width(cells)
-                layouts.append((rank, delimiter, line, cells))
-    if not layouts:
-        first_line = text.lstrip()[:80].partition("\n")[0]
-        raise InputError(
-            f"{path} seems to have no header, since it starts {first_line!r}; add a first line that names the "
-            "columns, or give --raw to take the file as it stands. If it has a header, name a column with --field"
-        )
-    return max(layouts, key=lambda layout: layout[0])[1:]  # the first of any that tie

@@ -1,75 +1,121 @@
-"""What prepare.py does for --input and --tokenizer_from: choose the splits, and say how much they overlap."""
+"""prepare.py for your own text, and for a text on which a run is to be fine-tuned."""
 
 import argparse
 import hashlib
+import itertools
+import math
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
+import dataset
+import prepare
+from dataset import SPLITS, Splits, Tokenizer, Works
 from extras.corpus import reading, seen, splitting
-from extras.corpus.splitting import Splits
-from support import dataset
-from support.cli import InputError
-from support.dataset import Works
-from support.tokenizer import WHOLE_WORD_PATTERN, Tokenizer
+from system import InputError, say
 
-_BYTES_PER_MERGE = 300  # of train
-_SHOWN_LINES = 6
-_NOISY_BELOW = 10_000  # bytes of val
-_LEAKY_ABOVE = 0.2  # share of val or test that is also in train
+# GPT-4's, with combining marks and the two joiners counted as letters, so that a Hindi or Persian word stays whole.
+WHOLE_WORD_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{M}\p{N}]?+[\p{L}\p{M}\u200c\u200d]+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_BYTES_PER_MERGE = 300  # of train. The vocabulary grows with the text, since rare tokens cannot be learned
+_LEARN_FROM = 8_000_000  # characters; a longer text is sampled evenly, which bounds time and memory
 
 Splitter = Callable[[np.ndarray | None], Splits]  # is given the hashes of any text that it must not hold out
 
 
-def choose(args: argparse.Namespace, name: str, built_in: Splits) -> tuple[Splits, Tokenizer | None]:
-    """The splits to store as the dataset `name`, and the tokenizer of the run to be fine-tuned, if there is one.
+def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
+    """`parser` is prepare.py's, with --dataset and --vocab_size."""
+    parser.add_argument("--input", type=Path, help="a file of text, a table or JSON, or a folder of them; up to 500 MB")
+    parser.add_argument("--tokenizer_from", metavar="RUN", help="use this run's tokenizer, so as to fine-tune it")
+    reading.add_flags(parser)
+    parser.add_argument("--shuffle", action="store_true", help="the input is a list: hold out random lines")
+    for split in "val", "test":
+        about = f"files or subfolders for {split}"
+        parser.add_argument(f"--{split}", action="extend", nargs="+", default=[], metavar="FILE", help=about)
+    args = parser.parse_args(argv)
 
-    `built_in` is the splits of a built-in text, and is empty with --input.
-    """
-    split_text: Splitter = (lambda known: built_in) if built_in else _read(args)
-    splits, tokenizer = split_text(None), None
+    name = args.dataset or (args.input.resolve().stem if args.input else "shakespeare")
+    if args.input and name in prepare.RESERVED:
+        raise InputError(f"{name} is built in, and takes no --input; give your text another name with --dataset")
+    needs_input = args.field or args.raw or args.encoding != "utf-8" or args.shuffle or args.val or args.test
+    if not args.input and (needs_input or not args.tokenizer_from or name not in prepare.BUILT_IN):
+        raise InputError(
+            f"give the text as --input; only {', '.join(prepare.BUILT_IN)} are built in, and they take no flag for "
+            "reading or splitting"
+        )
+    dataset.make_room(name)  # before the slow part
+
     if args.tokenizer_from:
-        splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, splits, split_text)
-    _show_start(splits["train"])
+        if args.vocab_size is not None:
+            say("note: --vocab_size is not used, since the run's tokenizer is; leave out --tokenizer_from to learn one")
+        splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, _splitter(args, name))
+    else:
+        splits = _splitter(args, name)(None)
+        tokenizer = _learn(splits["train"], args.vocab_size)
+    for split, works in splits.items():
+        if works and len(tokenizer.encode(_start(works))) < 2:
+            raise InputError(f"the text is too short: its {split} part has under 2 tokens; give more text")
+
+    # One look at the text catches most misreadings. The lines are quoted, so that white space shows.
+    say("the training text starts:")
+    for line in _start(splits["train"]).lstrip().splitlines(keepends=True)[:6]:
+        say(f"  {line[:100]!r}")
     _report_overlap("the training text", seen.remember(text for _, text in splits["train"]), splits)
-    if (val_bytes := reading.total_bytes(splits["val"])) < _NOISY_BELOW:
-        print(f"note: val is only {val_bytes:,} bytes, so its score is noisy")
-    return splits, tokenizer
+    if (val_bytes := reading.total_bytes(splits["val"])) < 10_000:
+        say(f"note: val is only {val_bytes:,} bytes, so its score is noisy")
+    prepare.store(name, splits, tokenizer)
+    if not args.input:
+        prepare.note_edition(dataset.Dataset(name))
 
 
-def default_tokenizer(splits: Splits, largest: int) -> tuple[int, str]:
-    """A vocabulary size and a split pattern. The size grows with the text, since rare tokens cannot be learned."""
-    merges = reading.total_bytes(splits["train"]) // _BYTES_PER_MERGE
-    return min(256 + merges, largest), WHOLE_WORD_PATTERN
+def _start(works: Works) -> str:
+    return "".join(text[:5000] for _, text in works[:6])
 
 
-def _read(args: argparse.Namespace) -> Splitter:
+def _splitter(args: argparse.Namespace, name: str) -> Splitter:
+    """Read the text. Fine-tuning may have to split it twice."""
+    if not args.input:
+        splits = prepare.BUILT_IN[name][0]()
+        return lambda known: splits
     if (args.val or args.test) and (args.shuffle or not args.input.is_dir()):
         raise InputError("--val and --test name files in a folder; give that folder as --input, without --shuffle")
     source = reading.Source(args.input, args.encoding, args.field, args.raw)
     given, came_split = splitting.assign(source, args.val, args.test)
     # A corpus that came without a test split is left without one.
-    wanted = [split for split in (["val"] if came_split else ["test", "val"]) if not given[split]]
-    if not wanted:
-        return lambda known: given
-    if came_split:
-        print("no file is named for val, so it is taken from train")
-    return lambda known: splitting.fill(source, given, wanted, args.shuffle, known)
+    wanted = [split for split in (["val"] if came_split else ["test", "val"]) if not len(given[split])]
+    if came_split and wanted:
+        say("no file is named for val, so it is taken from train")
+    shuffle = args.shuffle and wanted and not source.taken
+    if args.shuffle and not shuffle:
+        say("note: --shuffle is not used, since records are held out whole and named splits are kept; leave it out")
+    return lambda known: splitting.fill(source, given, wanted, shuffle, known)
 
 
-def _for_fine_tuning(run: str, name: str, splits: Splits, split_text: Splitter) -> tuple[Splits, Tokenizer]:
+def _learn(train: Works, vocab_size: int | None) -> Tokenizer:
+    if vocab_size is None:
+        vocab_size = min(256 + reading.total_bytes(train) // _BYTES_PER_MERGE, prepare.VOCAB_SIZE)
+    text = dataset.join(train)
+    sample = itertools.islice(dataset.pieces(text), 0, None, math.ceil(len(text) / _LEARN_FROM))
+    return prepare.learn_tokenizer(sample, vocab_size, WHOLE_WORD_PATTERN)
+
+
+def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits, Tokenizer]:
     """Splits that hold out nothing that the run or its parents trained on, and the run's tokenizer."""
     # These two import torch, which takes seconds.
+    import checkpoint
     from extras.corpus import lineage
-    from support import stored
 
-    state = stored.read(stored.locate(run))
+    state = checkpoint.read(checkpoint.locate(run))
     tokenizer = Tokenizer(state["tokenizer"])
-    checksums = [
-        hashlib.sha256(dataset.encode(splits[split], tokenizer)[0].data).hexdigest() for split in dataset.SPLITS
-    ]
-    if dataset.fingerprint(checksums, tokenizer) == state["fingerprint"]:
-        print(f"this is the text that {run} was trained on, and it is split as it was then")
+    splits = split_text(None)
+    meta = {"tokenizer": tokenizer.spec}
+    for split in SPLITS:
+        meta[f"{split}_sha256"] = hashlib.sha256(tokenizer.encode(dataset.join(splits[split])).data).hexdigest()
+    if dataset.fingerprint(meta) == state["fingerprint"]:
+        say(f"this is the text that {run} was trained on, and it is split as it was then")
         return splits, tokenizer
 
     parent = lineage.of_run(run)
@@ -78,24 +124,16 @@ def _for_fine_tuning(run: str, name: str, splits: Splits, split_text: Splitter) 
     if len(parent.hashes) > 1:  # even the hashes of no text include that of an empty line
         _report_overlap(f"what {run} was trained on", parent.hashes, splits)
     if parent.unread:
-        print(f"the training text of {', '.join(parent.unread)} was not found, so overlap could not be checked")
+        say(f"the training text of {', '.join(parent.unread)} was not found, so overlap could not be checked")
     if name == state["config"]["dataset"]:
-        print(f"data/{name} will no longer be what {run} was trained on; evaluate.py --input still evaluates that run")
+        say(f"data/{name} will no longer be what {run} was trained on; evaluate.py --input still evaluates that run")
     return splits, tokenizer
-
-
-def _show_start(train: Works) -> None:
-    """One look at the text catches most misreadings. The lines are quoted, so that white space shows."""
-    start = "".join(text[:1000] for _, text in train[:_SHOWN_LINES])
-    print("the training text starts:")
-    for line in start.lstrip().splitlines(keepends=True)[:_SHOWN_LINES]:
-        print(f"  {line[:100]!r}")
 
 
 def _report_overlap(what: str, known: np.ndarray, splits: Splits) -> None:
     shares = {split: seen.share(known, splits[split]) for split in ("val", "test") if splits[split]}
     amounts = " and ".join(f"{share:.0%} of {split}" for split, share in shares.items())
-    if max(shares.values()) > _LEAKY_ABOVE:
-        print(f"note: {what} also holds {amounts}, so scores will look better than they are; remove the repeats")
+    if max(shares.values()) > 0.2:
+        say(f"note: {what} also holds {amounts}, so scores will look better than they are; remove the repeats")
     else:
-        print(f"{what} also holds {amounts}")
+        say(f"{what} also holds {amounts}")

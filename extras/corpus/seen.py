@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from support.dataset import Works
+from dataset import Works
 
 _LINE = re.compile(r".{0,200}\n|.{1,200}\Z|.{1,200}(?=\s)|.{1,200}")  # a long one counts as several
 _PASSAGE = 40  # characters, less white space; a match this long is not chance
