@@ -9,7 +9,7 @@ import itertools
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from system import InputError
@@ -31,35 +31,43 @@ def as_flags(fields: list[Field]) -> str:
     return " ".join(f"--field={shlex.quote('.'.join(field))}" for field in fields)
 
 
-# Finding the fields
+# ---- Finding the fields ----
 
 
-def survey(data: Any, asked: list[str]) -> Counter[Field]:
-    """Every field that holds strings, in the file's order, with the number of letters in its words."""
-    named_keys = {key for name in asked for key in name.split(".")}
+def survey(batches: Iterable[Any], asked: list[str]) -> tuple[Counter[Field], set[Field]]:
+    """The number of letters in each field that holds strings, in the file's order. And which fields are columns.
+
+    A column is a field that holds one string in every record, as all of a table's do.
+    """
+    named_keys = set(".".join(asked).split("."))
     letters: Counter[Field] = Counter()
+    columns = set()
 
     def visit(values: list[Any], field: Field) -> None:
-        """`values` is all that the file has at this field."""
-        items, children = list(values), defaultdict(list)
+        """`values` is all that a batch has at this field."""
+        items = list(values)
+        children = defaultdict(list)
         for item in items:
             if isinstance(item, list):
                 items += item  # a list adds no key to the path, so this loop goes on to its items
             elif isinstance(item, dict):
                 for key, child in item.items():
                     children[key].append(child)
-        if str in map(type, items):
-            letters[field] = _count_letters([_text(value, [()]) for value in values])
+        kinds = Counter(map(type, items))
+        if kinds[str]:
+            letters[field] += _count_letters([_text(value, [()]) for value in values])
             children.pop("text", None)  # an object among strings is a formatted span, which was just counted
         everything = list(itertools.chain(*children.values()))
         if named_keys.isdisjoint(children) and _are_ids(list(children), everything):
-            visit(everything, (*field, "*"))
-        else:
-            for key, child_values in children.items():
-                visit(child_values, (*field, key))
+            return visit(everything, (*field, "*"))
+        for key, child_values in children.items():
+            if Counter(map(type, child_values))[str] == kinds[dict] > 1:
+                columns.add((*field, key))
+            visit(child_values, (*field, key))
 
-    visit([data], ())
-    return letters
+    for batch in batches:
+        visit([batch], ())
+    return letters, columns
 
 
 def _are_ids(keys: list[str], values: list[Any]) -> bool:
@@ -83,62 +91,52 @@ def _count_letters(texts: list[str]) -> int:
     return sum(map(str.isalpha, prose)) + (len(labels) + 3) // 4
 
 
-# Choosing among them
+# ---- Choosing among them ----
 
 
-def matching(letters: Counter[Field], asked: str) -> list[Field]:
+def matching(letters: Counter[Field], columns: set[Field], asked: str) -> list[Field]:
     """The fields that one --field means. It may give just a part of a path, and in any case of letters."""
     pattern = asked.strip().casefold()
-    exact, whole, partial = [], [], Counter[Field]()
-    for field, count in letters.items():
+    whole = []
+    partial: Counter[Field] = Counter()
+    for field in letters:
         name = ".".join(field)
         if name == asked:
-            exact.append(field)
-        elif fnmatch.fnmatchcase(name.casefold(), pattern):
+            return [field]
+        if fnmatch.fnmatchcase(name.casefold(), pattern):
             whole.append(field)
         elif f".{pattern}." in f".{name.casefold()}.":
-            partial[field] = count
-    return exact or whole or main_field(partial, 1 - MOST_LOST)
+            partial[field] = letters[field]
+    return whole or main_field(partial, columns)
 
 
-def main_field(letters: Counter[Field], share: float = _NEARLY_ALL) -> list[Field]:
-    """The field with nearly all of the words, or no field if there are no words. Anything between is an error."""
-    if not letters.total():
+def main_field(letters: Counter[Field], columns: set[Field]) -> list[Field]:
+    """The field with nearly all of the words, or no field if there are no words. Otherwise the user must choose.
+
+    The columns beside that field are not prose. Any other field may be: records with their text under another key, a
+    second list, or the replies to a post.
+    """
+    total = letters.total()
+    if not total:
         return []
     [(largest, count)] = letters.most_common(1)
-    if count >= share * letters.total():
+    beside = sum(letters[field] for field in columns - {largest} if field[:-1] == largest[:-1])
+    lost = total - beside - count
+    if count >= _NEARLY_ALL * total and lost <= max(MOST_LOST * (count + lost), 10):  # a stray label is no loss
         return [largest]
     raise InputError(
-        f"there is text in several fields; add {as_flags(with_text(letters))} to join them in that order, "
-        "or only those that you want, or give --raw to take the file as it stands"
+        f"there is text in several fields; add {suggest(letters)} to join them in that order, or only those that you "
+        "want, or give --raw to take the file as it stands"
     )
 
 
-def with_text(letters: Counter[Field]) -> list[Field]:
-    """The fields that are worth suggesting, in the file's order: those above a twentieth of the largest."""
-    largest = dict(letters.most_common(50))
-    return [field for field in letters if 20 * largest.get(field, 0) > max(largest.values())]
+def suggest(letters: Counter[Field]) -> str:
+    """The flags for the fields that have at least a twentieth of the letters of the largest, in the file's order."""
+    most = max(letters.values(), default=0)
+    return as_flags([field for field in letters if 20 * letters[field] >= most][:50])
 
 
-def elsewhere(value: Any, field: Field, in_record: bool = False) -> Any:
-    """The data, less this field and the columns beside it, which are the other strings of a record that has it.
-
-    What remains may be prose: records with their text under another key, another list, or the replies to a post.
-    """
-    if isinstance(value, list):
-        return [elsewhere(item, field, True) for item in value]
-    if not _text(value, [field]):
-        return value
-    if not field:
-        return None
-    return {
-        key: elsewhere(child, field[1:], in_record or field[0] == "*") if field[0] in (key, "*") else child
-        for key, child in value.items()
-        if not (in_record and isinstance(child, str))
-    }
-
-
-# Putting their text together
+# ---- Putting their text together ----
 
 
 def documents(value: Any, fields: list[Field]) -> list[str]:

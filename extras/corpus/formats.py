@@ -30,7 +30,6 @@ _UNSPLIT = "\x1f"  # the delimiter for a table of one column: a character that t
 _NAME = re.compile(r"\s*|(?=.*[^\W\d_])(?!.*\w@\w)(?=.{,40}$) *\S+(?: +\S+){,3}(?<![!。])(?<![^\W\d]{4}\.) *")
 
 Batches = Callable[[], Iterable[Any]]
-Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
 def read(path: Path, encoding: str) -> bytes:
@@ -43,27 +42,25 @@ def read(path: Path, encoding: str) -> bytes:
             content = b"".join(map(str.encode, iter(lambda: file.read(2**20), "")))
         if b"\0" not in content:
             return content.removeprefix(b"\xef\xbb\xbf")
-        culprit = b"\0"
-        problem = (
-            "holds a NUL byte; if the file is text, remove every NUL, in an editor or with: "
-            "tr -d '\\000' < FILE > NEW_FILE"
-        )
+        culprit = "\0"
+        problem = "holds a NUL byte; remove every NUL, in an editor or with: tr -d '\\000' < FILE > NEW_FILE"
+    except LookupError:
+        raise InputError(f"unknown --encoding {encoding!r}; try one such as cp1252 or utf-16") from None
     except UnicodeError:
-        content = path.read_bytes().decode(encoding, "replace").encode()
-        culprit = b"\xef\xbf\xbd"  # what "replace" puts for bytes that it cannot decode
+        culprit = "\ufffd"  # which stands for what cannot be decoded
         problem = (
             f"is not {encoding} text; save the file as UTF-8 or, if all of your files share another encoding, give "
             "it, as in --encoding=cp1252"
         )
-    wide = WIDE.match(path.read_bytes())
-    actual = str(wide and wide.lastgroup).replace("_", "-")
-    if wide and actual != encoding:
-        raise InputError(f"it is not {encoding} text; save it as UTF-8 or, for all files, give --encoding={actual}")
-    line = len(content[: content.find(culprit) + 1].splitlines())
+    content = path.read_bytes()
+    if wide := WIDE.match(content):
+        raise InputError(f"it is not {encoding} text; save it as UTF-8 or give --encoding={wide.lastgroup}")
+    before, _, _ = content.decode(encoding, "replace").partition(culprit)
+    line = len(re.split(r"\r\n?|\n", before))
     raise InputError(f"line {line} {problem}")
 
 
-def parse(content: bytes, suffix: str, asked: list[str], must: bool) -> Batches | None:
+def parse(content: bytes, name: str, asked: list[str], must: bool) -> Batches | None:
     """A function that gives the file's data in batches, or None for plain text.
 
     If the file `must` have fields, plain text is taken for a table. Rows take many times the room of their file, so
@@ -74,8 +71,8 @@ def parse(content: bytes, suffix: str, asked: list[str], must: bool) -> Batches 
         rows = _table(content, asked)
         return iter(lambda: list(itertools.islice(rows, 10_000)), [])
 
-    is_table = suffix in (".csv", ".tsv", ".tab")
-    if suffix in (".json", ".jsonl", ".ndjson") or (not is_table and _STARTS_AS_JSON.match(content)):
+    is_table = re.search(r"(?i)\.(csv|tsv|tab)$", name)
+    if re.search(r"(?i)\.(jsonl?|ndjson)$", name) or (not is_table and _STARTS_AS_JSON.match(content)):
         values = list(_json_values(content.decode()))
         return lambda: values if len(values) == 1 else [values]
     return batches_of_rows if is_table or must else None
@@ -105,8 +102,8 @@ def _are_names(cells: list[str]) -> bool:
     return all(map(_NAME.fullmatch, cells))
 
 
-def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -> Iterator[Row]:
-    """Each row that is not empty, from this line on."""
+def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, from this line on, with the line that it starts on."""
     lines = map(bytes.decode, itertools.islice(io.BytesIO(content), first_line - 1, None))
     reader = csv.reader(lines, delimiter=delimiter, **options)
     line = first_line
@@ -128,45 +125,42 @@ def _layout(content: bytes, delimiter: str, asked: list[str]) -> tuple[float, in
     first row of that width, and what stands above it is a title. With no such delimiter, there is one column.
     From the highest, the ranks are:
 
-        4 to 5  a regular table with a header; the more regular, the higher
-        3       one column, whose header --field names
-        2 to 3  a header above irregular rows; reading stops at the first row that needs mending
+        2 to 3  a header above rows that are split, plus the share of them that have the same number of cells. Those
+                that differ are errors to be mended, and do not make it a table of one column
+        2.9     one column, whose header --field names
         1       a regular table with no header, which must not pass for one column, email addresses and all
         0.5     one column, with a header in its first line
     """
-    rows = list(itertools.islice(_rows(content, delimiter), 200))
-    wanted = {name.strip().casefold() for name in asked}
-    named = [(line, cells) for line, cells in rows if wanted & {cell.strip().casefold() for cell in cells}]
+    rows = dict(itertools.islice(_rows(content, delimiter), 200))
     if not rows:
         return 0, 0
+    wanted = {name.strip().casefold() for name in asked}
+    named = [line for line in rows if wanted & {cell.strip().casefold() for cell in rows[line]}]
+    first = min(rows)
     if delimiter == _UNSPLIT:
-        line, header = (named + rows)[0]
         if named:
-            return 3, line
-        return (0.5, line) if _are_names(header) and not re.search("[,;\t|]", header[0]) else (0, 0)
+            return 2.9, named[0]
+        return (0.5, first) if _are_names(rows[first]) and not re.search("[,;\t|]", rows[first][0]) else (0, 0)
 
-    usual_width = max(2, statistics.median_high(_width(cells) for _, cells in rows))
-    line, header = next((row for row in named + rows if _width(row[1]) >= usual_width), rows[0])
-    below = [cells for start, cells in rows if start > line and cells != header]
-    title_rows = rows.index((line, header))
+    usual_width = max(2, statistics.median_high(map(_width, rows.values())))
+    header_line = next((line for line in [*named, *rows] if _width(rows[line]) >= usual_width), first)
+    header = rows[header_line]
+    below = [cells for line, cells in rows.items() if line > header_line and cells != header]
     counts = Counter(map(len, below))
     # However short the table is, it may have a footer and a few lines of title.
-    is_split = counts.pop(1, 0) <= 1 + len(below) / 10 and title_rows <= 10 + len(below) / 2
+    is_split = counts.pop(1, 0) <= 1 + len(below) / 10 and len(rows) <= 10 + 2 * len(below)
     if len(header) == 1 or not counts or not is_split:
         return 0, 0
-    share = max(counts.values()) / len(below)  # of the rows, that have the commonest number of cells
-    is_regular = share >= 0.9
+    share = max(counts.values()) / len(below)
 
     # A header holds names, which its columns do not repeat.
     is_repeated = any(a == b != "" for cells in below for a, b in zip(header, cells, strict=False))
-    is_header = _are_names(header) and not is_repeated
-    if title_rows and header[1].startswith(" "):
-        # Prose has a space after its commas. "Lee, Ann" below "name" is a header only if the other rows are unlike it.
-        is_header = is_header and not all(map(_are_names, below))
-        is_regular = is_regular and is_header
-    if is_header or (line, header) in named:
-        return (4 if is_regular else 2) + share, line
-    return is_regular, 0
+    is_header = header_line in named or (_are_names(header) and not is_repeated)
+    # Prose has a space after its commas. "Lee, Ann" below "name" is a header only if the other rows are unlike it.
+    may_be_prose = header_line > first and header[1].startswith(" ")
+    if may_be_prose and (not is_header or all(map(_are_names, below))):
+        return 0, 0
+    return (2 + share, header_line) if is_header else (share >= 0.9, 0)
 
 
 def _table(content: bytes, asked: list[str]) -> Iterator[dict[str, str]]:
