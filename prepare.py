@@ -20,6 +20,7 @@ import os
 import re
 import ssl
 import sys
+import textwrap
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -195,7 +196,7 @@ def store(name: str, splits: Splits, tokenizer: Tokenizer) -> None:
     meta = dataset.write(name, splits, tokenizer)
     system.say(f"{verb} {dataset.ROOT / name}, with a vocabulary of {tokenizer.vocab_size}")
     for split, works in splits.items():
-        titles = "; ".join(title for title, _ in works) if len(works) < 5 else f"{len(works)} documents"
+        titles = textwrap.shorten("; ".join(title for title, _ in works), 70)
         system.say(f"  {split:<5} {meta[f'{split}_bytes']:>11,} bytes {meta[f'{split}_tokens']:>11,} tokens  {titles}")
 
 

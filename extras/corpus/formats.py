@@ -50,11 +50,13 @@ def read(path: Path, encoding: str) -> bytes:
         culprit = "\ufffd"  # which stands for what cannot be decoded
         problem = (
             f"is not {encoding} text; save the file as UTF-8 or, if all of your files share another encoding, give "
-            "it, as in --encoding=cp1252"
+            "it, as in --encoding=cp1252 for Windows in Western Europe and America"
         )
     content = path.read_bytes()
     if wide := WIDE.match(content):
-        raise InputError(f"it is not {encoding} text; save it as UTF-8 or give --encoding={wide.lastgroup}")
+        actual = str(wide.lastgroup).replace("_", "-")
+        if actual != encoding.lower():
+            raise InputError(f"it is not {encoding} text; save it as UTF-8, or give --encoding={actual}")
     before, _, _ = content.decode(encoding, "replace").partition(culprit)
     line = len(re.split(r"\r\n?|\n", before))
     raise InputError(f"line {line} {problem}")
@@ -69,7 +71,7 @@ def parse(content: bytes, name: str, asked: list[str], must: bool) -> Batches | 
 
     def batches_of_rows() -> Iterator[Any]:
         rows = _table(content, asked)
-        return iter(lambda: list(itertools.islice(rows, 10_000)), [])
+        return iter(lambda: list(itertools.islice(rows, 2000)), [])
 
     is_table = re.search(r"(?i)\.(csv|tsv|tab)$", name)
     if re.search(r"(?i)\.(jsonl?|ndjson)$", name) or (not is_table and _STARTS_AS_JSON.match(content)):
@@ -157,7 +159,7 @@ def _layout(content: bytes, delimiter: str, asked: list[str]) -> tuple[float, in
     is_repeated = any(a == b != "" for cells in below for a, b in zip(header, cells, strict=False))
     is_header = header_line in named or (_are_names(header) and not is_repeated)
     # Prose has a space after its commas. "Lee, Ann" below "name" is a header only if the other rows are unlike it.
-    may_be_prose = header_line > first and header[1].startswith(" ")
+    may_be_prose = header_line > first and len(header) == 2 and header[1].startswith(" ")
     if may_be_prose and (not is_header or all(map(_are_names, below))):
         return 0, 0
     return (2 + share, header_line) if is_header else (share >= 0.9, 0)
@@ -166,6 +168,8 @@ def _layout(content: bytes, delimiter: str, asked: list[str]) -> tuple[float, in
 def _table(content: bytes, asked: list[str]) -> Iterator[dict[str, str]]:
     """The rows below the header. The title is not parsed, so it may hold any quotes."""
     csv.field_size_limit(2**31 - 1)
+    if re.match(rb"sep=.\n", content):  # a hint for Excel; its line end stays, and so do the line numbers
+        content = content[5:]
     layouts = {delimiter: _layout(content, delimiter, asked) for delimiter in f",;\t|{_UNSPLIT}"}
     delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
     _, header_line = layouts[delimiter]

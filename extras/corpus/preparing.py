@@ -88,7 +88,7 @@ def _splitter(args: argparse.Namespace, name: str) -> Splitter:
     wanted = [split for split in (["val"] if came_split else ["test", "val"]) if not len(given[split])]
     if came_split and wanted:
         say("no file is named for val, so it is taken from train")
-    shuffle = args.shuffle and wanted and not source.taken
+    shuffle = args.shuffle and bool(wanted) and not source.taken
     if args.shuffle and not shuffle:
         say("note: --shuffle is not used, since records are held out whole and named splits are kept; leave it out")
     return lambda known: splitting.fill(source, given, wanted, shuffle, known)
@@ -111,7 +111,7 @@ def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits,
     state = checkpoint.read(checkpoint.locate(run))
     tokenizer = Tokenizer(state["tokenizer"])
     splits = split_text(None)
-    meta = {"tokenizer": tokenizer.spec}
+    meta: dataset.Json = {"tokenizer": tokenizer.spec}
     for split in SPLITS:
         meta[f"{split}_sha256"] = hashlib.sha256(tokenizer.encode(dataset.join(splits[split])).data).hexdigest()
     if dataset.fingerprint(meta) == state["fingerprint"]:

@@ -77,16 +77,18 @@ def some(names: list[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _why_skip(name: str, path: Path) -> str | None:
-    """Why a file that was found in a folder is not read, if it is not."""
-    name = f"/{name.lower()}" + "/" * path.is_dir()
+def _why_skip(name: str, path: Path, in_folder: bool) -> str | None:
+    """Why a file is not read, if it is not. One that the user gave alone may be hidden, or a pipe."""
+    name = (f"/{name}" if in_folder else path.suffix).lower() + "/" * path.is_dir()
     if re.search(_CLUTTER, name):
         return "hidden files"
     for pattern, reason in _UNREADABLE.items():
         if re.search(pattern, name):
             return reason
-    if not path.is_file() or (path.name in dataset.FILES and dataset.is_ours(path.parent)):
-        return "special files, and files that prepare.py wrote"
+    if not path.is_file():
+        return "missing and special files" if in_folder else None
+    if path.name in dataset.FILES and dataset.is_ours(path.parent):
+        return "files that prepare.py wrote"
     with open(path, "rb") as file:
         head = file.read(4096)
     # A tenth of random bytes are control characters. Text has next to none, even if it has a stray NUL.
@@ -139,7 +141,7 @@ class Source:
         # The separator is a line of the fewest tabs that no document has. It is white space, which seen.py ignores,
         # so it is never taken for overlap and hides none.
         self.tabs = b"\t"
-        while b"\n%b\n" % self.tabs in b"\n%b\n" % self.buffer:
+        while b"\n%b\n" % self.tabs in b"\n" + self.buffer + b"\n":
             self.tabs += b"\t"
 
     def _list_files(self) -> None:
@@ -150,13 +152,14 @@ class Source:
         lost = []  # the sizes of the files that may hold prose, but cannot be read
         for name in sorted(found, key=os.fsencode):
             path = self.root / name
-            # A file that the user gave alone is read even if its name hides it.
-            if reason := _why_skip(name if self.is_folder else f"file{path.suffix}", path):
+            if reason := _why_skip(name, path, self.is_folder):
                 self.skipped[reason].append(name)
             else:
                 self.file_bytes[name] = path.stat().st_size
             if reason in _UNREADABLE.values():
-                lost.append(path.stat().st_size)
+                lost.append(
+                    sum(file.stat().st_size for file in [path, *path.rglob("*")])
+                )  # it may be a link to a folder
         total = self.file_bytes.total()
         if total > MAX_BYTES:
             raise InputError(f"the input is {total:,} bytes and the limit is {MAX_BYTES:,}; give a part of it")
@@ -214,7 +217,7 @@ class Source:
             self.hashes.append(hash(text.strip()))
             self.buffer += text.encode() + ending
             self.bounds.append(len(self.buffer))
-        return np.arange(first, len(self.titles))
+        return np.arange(first, len(self.titles), dtype=np.int32)
 
     def text(self, numbers: Iterable[int]) -> str:
         joined = bytearray()
@@ -265,7 +268,7 @@ class Source:
 
 def files_to_score(paths: list[Path], encoding: str, fields: list[str], raw: bool) -> dict[str, str]:
     """The text of each file of evaluate.py's --input, by its name. It is the text that prepare.py would split."""
-    texts = {}
+    texts: dict[str, str] = {}
     for path in paths:
         source = Source(path, encoding, fields, raw)
         source.drop_copies()

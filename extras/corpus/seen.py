@@ -18,7 +18,7 @@ _LINE = re.compile(r".{0,200}\n|.{1,200}\Z|.{1,200}(?=\s)|.{1,200}")  # a long o
 _PASSAGE = 40  # characters, less white space; a match this long is not chance
 _SAMPLED_BELOW = 2**64 // 16  # so one passage in 16
 _STRETCH = 80  # characters; a shorter match is a turn of phrase, and a shorter gap between two is chance
-_BATCH = 10_000  # lines, which bounds memory
+_BATCH = 2000  # lines, which bounds memory
 _BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse
 
 

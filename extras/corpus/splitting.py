@@ -59,18 +59,23 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[Numbers, bo
         named = {}
     flagged = _by_flag(source, val=val, test=test)
     others = [name for name in source.files if name not in named and name not in flagged]
-    others_share = sum(source.file_bytes[name] for name in others) / source.file_bytes.total()
+
+    def share(names: Iterable[str]) -> float:
+        return sum(source.file_bytes[name] for name in names) / max(1, source.file_bytes.total())
 
     # Names can look like splits by chance, as with a story called train.txt or a folder of notes called dev. If they
     # would leave out much of the text, or hold out most of it, the user must choose.
     came_split = "train" in named.values()
-    is_doubtful = others_share + source.lost_share > MOST_LOST if came_split else others_share < 0.5
-    if named and is_doubtful:
+    is_doubtful = (
+        share(others) + source.lost_share > MOST_LOST if came_split else share(named) > share(source.files) / 2
+    )
+    if is_doubtful:
         if not flagged:
+            outcome = f"{some(others)} would be left out" if came_split else "nothing is named train"
             raise InputError(
-                f"by the names {some(list(named))}, only part of {source.path} would be trained on, since "
-                + (f"{some(others)} would be left out" if came_split else "nothing is named train")
-                + "; choose what to hold out with --val PATH, which trains on all the rest, or rename or move files"
+                f"much of {source.path} would not be trained on: {some(list(named))} are named like splits, and "
+                f"{outcome}; choose what to hold out with --val PATH, which trains on all the rest, or rename or "
+                "move those files"
             )
         named = {}
         came_split = False
@@ -97,31 +102,38 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[Numbers, bo
 # ---- By size ----
 
 
-def _cut(text: str, size: int) -> tuple[str, str]:
-    """Cut off the last `size` bytes, or up to a quarter less: after a line, or else at a space, or else a letter."""
+def _cut(text: str, size: int, line_end: str = r"(?<=[^\n]\n)") -> tuple[str, str]:
+    """Cut off the last `size` bytes, or up to a quarter less: after a line, or else at a space, or else a letter.
+
+    The places of the cuts must not change, or a run could not get its dataset back. A single text is not cut after a
+    blank line, and a folder's document may be.
+    """
     length = len(text.encode()[-size:].decode(errors="ignore"))
     at = len(text) - length
-    for boundary in r"(?<=[^\n]\n)", r"(?= )", r"(?=\w)":
+    for boundary in line_end, r"(?= )", r"(?=\w)":
         if found := re.compile(boundary).search(text, at, at + length // 4):
             at = found.start()
             break
     return text[:at], text[at:]
 
 
-def _take(source: Source, free: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """What is left, and about `size` bytes: random whole documents if some fit, or else the end of the largest."""
+def _take(source: Source, free: np.ndarray, size: int, whole: int) -> tuple[np.ndarray, np.ndarray]:
+    """What is left, and about `size` bytes: random whole documents if some fit, or else the end of the largest.
+
+    The documents numbered below `whole` are whole, and a later one is what an earlier cut has left.
+    """
     sizes = source.sizes(free)
     for most in 4 / 3 * size, 2 * size:
         picked = []
         total = 0
         for i in np.random.RandomState(0).permutation(len(free)):  # unlike Generator, the same in every NumPy
-            if total < size and total + sizes[i] <= most:
+            if total < size and total + sizes[i] <= most and free[i] < whole:
                 picked.append(i)
                 total += sizes[i]
         if total >= size / 2:
             return np.delete(free, picked), free[sorted(picked)]
     largest = free[sizes.argmax()]
-    head, tail = source.add((source.titles[largest], part) for part in _cut(source.text([largest]), size))
+    head, tail = source.add((source.titles[largest], part) for part in _cut(source.text([largest]), size, r"(?<=\n)"))
     return np.where(free == largest, head, free), np.array([tail])
 
 
@@ -155,8 +167,9 @@ def fill(source: Source, given: Numbers, wanted: list[str], shuffle: bool, known
         parts = train, *_cut(rest, len(rest.encode()) // 2)
         return {split: [(source.titles[free[0]], part)] for split, part in zip(SPLITS, parts, strict=True)}
     numbers = dict(given)
+    whole = len(source.titles)
     for split in wanted:
-        free, numbers[split] = _take(source, free, size)
+        free, numbers[split] = _take(source, free, size, whole)
     numbers["train"] = np.append(source.add(old), free)
     return {split: source.works(numbers[split]) for split in SPLITS}
 
