@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 ROOT = Path("data")
 SPLITS = ("train", "val", "test")
 FILES = ("train.bin", "val.bin", "test.bin", "meta.json")
-_CHUNK = 2**20  # tokens to measure at a time, which bounds memory
+_CHUNK = 2**17  # tokens to measure at a time, which bounds memory
 _SEGMENT = 1024  # tokens in each segment of spread()
 
 Works = list[tuple[str, str]]  # documents, as (title, text)
