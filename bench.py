@@ -3,102 +3,92 @@
     python bench.py [--scale cpu|full] [--json]
     python bench.py --quick shakespeare     # config/quick.py's model for a dataset, in place of the post's
 
-The plain path is the same maths with --compile=False, in float32 on a CPU. Each path has a process
-of its own, for its start-up time and peak memory. They take turns, on the same batches and orders.
+The plain path is the same maths with --compile=False, in float32 on a CPU. The paths take turns, on the same batches
+and orders.
 """
 
-import itertools
+import contextlib
 import json
-import multiprocessing
 import sys
-import time
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
+import hardware
 import prepare
-import programs
+import system
 import train
+from dataset import Dataset
 from extras.analysis import report, speed
-from settings import Config, resolve
-from support import cli, hardware
-from support.dataset import Dataset
+from extras.options import Config
+from extras.training import Training
+from settings import resolve
 
 SLOW_BATCH = 2  # windows in a full-scale step without CUDA, where the real 32 take minutes
 
 
-def _peak_memory(device: torch.device) -> int | None:
-    """This process's greatest use so far, in bytes, where the system tells."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return None
-    import resource  # which Windows lacks
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def worker(cfg: Config, pipe: Connection) -> None:
-    """Take as many steps as asked, and report on them. Zero ends it."""
-    sys.stdout = sys.stderr  # the parent's output may be JSON
-    hardware.set_up(hardware.pick_device(cfg.device))
-    training = train.Training(cfg, Dataset(cfg.dataset))
-    while count := pipe.recv():
-        steps, start = range(training.steps, training.steps + count), speed.clock(training.device)
-        train.fit(training, steps.stop)
-        seconds = speed.clock(training.device) - start
-        orders = [programs.draw(cfg, train.stream(cfg, train.ORDERS, step), step) for step in steps]
-        flops = sum(speed.step_flops(cfg, len(order), training.data.tokenizer.vocab_size) for order in orders)
-        memory = _peak_memory(training.device)
-        if training.device.type == "cuda":
-            torch.cuda.empty_cache()  # make room for the other path
-        pipe.send({"seconds": seconds, "flops": flops, "memory": memory, "hardware": training.describe()})
-
-
-def plain_path(cfg: Config, device: torch.device) -> Config:
-    return replace(cfg, compile=False, dtype="auto" if device.type == "cuda" else "float32")
-
-
-def race(paths: dict[str, Config], rounds: int, steps: int, peak: float) -> dict[str, dict[str, Any]]:
-    context = multiprocessing.get_context("spawn")
-    pipes, startup = {}, {}
-    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in paths}
+def race(kind: type[train.Training], paths: dict[str, Config], rounds: int, steps: int) -> list[dict[str, Any]]:
+    """A row for each path. The first one is the plain path."""
+    trainings = {name: kind(cfg, Dataset(cfg.dataset)) for name, cfg in paths.items()}
+    turns: dict[str, list[float]] = {name: [] for name in paths}  # in seconds
+    for count in [1] + [steps] * rounds:  # the first step compiles
+        for name, training in trainings.items():
+            began = speed.clock(training.device)
+            train.fit(training, training.steps + count)
+            turns[name].append(speed.clock(training.device) - began)
+    rows = []
     for name, cfg in paths.items():
-        start = time.perf_counter()
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=worker, args=(cfg, theirs), daemon=True).start()
-        theirs.close()
-        pipes[name].send(1)
-        pipes[name].recv()
-        startup[name] = time.perf_counter() - start
-    for _ in range(rounds):
-        for name, pipe in pipes.items():
-            pipe.send(steps)
-            turns[name].append(pipe.recv())
+        seconds = sum(turns[name][1:])
+        row = {"path": name, "batch_size": cfg.batch_size, "hardware": trainings[name].describe()}
+        row["tokens_per_s"] = rounds * steps * cfg.batch_size * cfg.block_size / seconds
+        rows.append(row | {"ratio": sum(turns["plain"][1:]) / seconds, "first_step_s": turns[name][0]})
+    return rows
 
-    results = {}
-    for name, cfg in paths.items():
-        pipes[name].send(0)
-        seconds = sum(turn["seconds"] for turn in turns[name])
-        memory = turns[name][-1]["memory"]
-        results[name] = {
-            "tokens_per_s": rounds * steps * cfg.batch_size * cfg.block_size / seconds,
-            "share_of_peak": sum(turn["flops"] for turn in turns[name]) / seconds / peak,
-            "peak_memory_gb": memory / 1e9 if memory else None,
-            "startup_s": startup[name],
-            "batch_size": cfg.batch_size,
-            "hardware": turns[name][-1]["hardware"],
+
+def measure(args: Any) -> dict[str, Any]:
+    device = hardware.pick_device(args.device)
+    flags = {"device": args.device, "dataset": args.quick or "pydoc", "spectral_start": 0}  # any text is as fast
+    prepare.ensure(flags["dataset"])
+    in_use = args.scale or resolve(Config, [], flags)[0].scale
+    cases = [(in_use, "quick.py")]
+    if not args.quick:
+        cases = [
+            (scale, name)
+            for scale in ([args.scale] if args.scale else ["cpu", "full"])
+            for name in ("stack", "shuffle")
+        ]
+    rows = []
+    for scale, program in cases:
+        print(f"timing {program} at scale {scale}")
+        files = [system.HERE / "config/quick.py"] if args.quick else []
+        cfg, _ = resolve(Config, files, flags | {"scale": scale, "program": "stack" if args.quick else program})
+        if slow := scale == "full" and device.type != "cuda":
+            cfg.batch_size = SLOW_BATCH
+        paths = {
+            "plain": replace(cfg, compile=False, dtype="auto" if device.type == "cuda" else "float32"),
+            "default": cfg,
         }
-    for result in results.values():
-        result["ratio"] = result["tokens_per_s"] / results["plain"]["tokens_per_s"]
-    return results
+        if (scale, program) == (in_use, "stack"):
+            paths["default + rescaler"] = replace(cfg, spectral=True)
+        steps = 1 if slow and len(paths) == 2 else cfg.spectral_interval  # so a turn holds one update of the maps
+        with hardware.training_on(device):
+            timed = race(Training if args.quick else train.Training, paths, args.rounds, steps)
+        rows += [{"scale": scale, "program": program} | row for row in timed]
+    return {"scale": in_use, "hardware": timed[1]["hardware"], "torch": torch.__version__, "rows": rows}
+
+
+def table(result: dict[str, Any]) -> str:
+    lines = [
+        {name: row[name] for name in ("scale", "program", "path")}
+        | {"batch": str(row["batch_size"]), "tokens/s": f"{row['tokens_per_s']:,.0f}", "ratio": f"{row['ratio']:.2f}"}
+        for row in result["rows"]
+    ]
+    return f"{report.table(lines)}\n\n{result['hardware']}; torch {result['torch']}."
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.parser(__doc__)
+    parser = system.parser(__doc__)
     parser.add_argument("--scale", choices=["cpu", "full"], help="time only this scale (default: both)")
     parser.add_argument("--quick", metavar="DATASET", help="time config/quick.py's model for this dataset")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each path takes (default: %(default)s)")
@@ -106,39 +96,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
     if args.rounds < 1:
-        raise cli.InputError("--rounds must be at least 1")
-
-    device = hardware.pick_device(args.device)
-    flags = {"device": args.device, "dataset": "pydoc", "spectral_start": 0}  # speed does not depend on the text
-    flags["scale"] = in_use = args.scale or resolve([], flags).scale
-    peak = speed.matmul_peak(device, hardware.pick_dtype("auto", device))
-    result: dict[str, Any] = {"scale": in_use, "matmul_peak_gflops": peak / 1e9, "torch": torch.__version__, "rows": []}
-    if args.quick:
-        prepare.ensure(args.quick)  # the recipe is sized by it
-        cases = {(in_use, "quick.py"): resolve([cli.HERE / "config/quick.py"], flags | {"dataset": args.quick})}
-    else:
-        scales = [args.scale] if args.scale else ["cpu", "full"]
-        names = itertools.product(scales, ["stack", "shuffle"])
-        cases = {(scale, name): resolve([], flags | {"scale": scale, "program": name}) for scale, name in names}
-    for (scale, program), cfg in cases.items():
-        print(f"timing {program} at scale {scale}", file=sys.stderr)
-        prepare.ensure(cfg.dataset)
-        if slow := scale == "full" and device.type != "cuda":
-            cfg.batch_size = SLOW_BATCH
-        paths = {"plain": plain_path(cfg, device), "default": cfg}
-        if (scale, program) == (in_use, "stack"):
-            paths["default + rescaler"] = replace(cfg, spectral=True)
-        # A turn of ten steps holds one update of the rescaler's maps.
-        timed = race(paths, args.rounds, 1 if slow and len(paths) == 2 else cfg.spectral_interval, peak)
-        result["rows"] += [{"scale": scale, "program": program, "path": name} | row for name, row in timed.items()]
-        if scale == in_use:
-            result["hardware"] = timed["default"]["hardware"]
-        if (scale, program) == (in_use, "stack"):
-            result["rescaler_overhead"] = timed["default"]["ratio"] / timed["default + rescaler"]["ratio"] - 1
-        if (scale, program) == (in_use, "shuffle"):
-            result["speedup"] = timed["default"]["ratio"]
-    print(json.dumps(result, indent=1) if args.json else report.benchmark(result))
+        raise system.InputError("--rounds must be at least 1")
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the result
+        result = measure(args)
+    print(json.dumps(result, indent=1) if args.json else table(result))
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    system.run(main)

@@ -1,14 +1,19 @@
-"""A trained run, from Python.
+"""A trained run, from Python, and the checkpoints that it is loaded from.
 
     run = checkpoint.load_run("runs/shuffle-shakespeare-cpu")
     run.score(text), run.logits(text), run.token_bits(text), run.generate("ROMEO.", seed=1), run.explain(), run.log
 
-Nothing here runs code from a run's folder.
+A checkpoint holds only tensors and plain values, and never training text. Nothing here runs code from a run's folder.
 """
 
-import importlib
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+import contextlib
+import copy
+import csv
+import hashlib
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,135 +21,378 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import dataset
+import evaluate
+import hardware
 import model as gpt  # not `from model import GPT`, which would keep the old class after importlib.reload(model)
 import prepare
 import programs
+import sample
+import settings
+import source
+import system
+from dataset import Dataset, Tokenizer
 from programs import Order
-from settings import Config
-from support import dataset, generation, log, scoring, stored
-from support.cli import InputError
-from support.tokenizer import Tokenizer
+from system import InputError, warn
 
+FORMAT_VERSION = 3
+TRAINED = ".trained"  # in a data folder: the tokens that runs have trained on
+_ROUNDING_NATS = 1e-2  # by which devices may differ on one token
+
+Stored = dict[str, Any]  # a checkpoint or a result, with the fields that docs/formats.md lists
 AnyOrder = Sequence[int] | str | None  # [0, 1, 1], "0,1,1", or the run's own
 
 
-def build_model(cfg: Config, tokenizer: Tokenizer) -> gpt.GPT:
-    config = gpt.GPTConfig()  # it gets every option, so that a new one need not be declared twice
-    vars(config).update(asdict(cfg), vocab_size=tokenizer.vocab_size, attn_dropout=cfg.attention_dropout())
-    if not cfg.has_recipe_model():
-        return gpt.GPT(config)
-    from extras.recipe import gpt as recipe
-
-    if recipe.GPT is not gpt.GPT:  # model.py has been reloaded, so its subclass must be too
-        importlib.reload(recipe)
-    return recipe.RecipeGPT(config, tokenizer.by_id)
-
-
-@dataclass
 class Run:
-    cfg: Config
-    model: gpt.GPT
-    order: Order  # that it is evaluated in
-    tokenizer: Tokenizer
-    opening: int  # the token before an empty prompt
-    path: Path = Path()  # of the checkpoint
-    fingerprint: str = ""  # of its dataset
-    roots: list[Path] = field(default_factory=list)  # where its data/ may be
-    texts: list[dict[str, Any]] = field(default_factory=list)  # that it trained on
-    draws: list[Order] = field(default_factory=list)  # orders from its sampler
-    own_sampler: bool = False  # its sampler was not one of programs.py
-    finished: bool = True
-    faithful: bool = True  # today's code gives the losses that it gave when it was saved
+    """A model with its config and tokenizer. Training evaluates its averaged weights through one of these too."""
+
+    Config = settings.Config
+    finished = True
+    faithful = True  # today's code gives the losses that the checkpoint had when it was saved
+
+    def __init__(self, cfg: Any, facts: Stored, path: Path, device: torch.device | str) -> None:
+        """`facts` are the fields of its checkpoint that training does not change, such as the tokenizer."""
+        self.cfg, self.facts, self.path, self.device = cfg, facts, path, torch.device(device)
+        self.tokenizer = Tokenizer(facts["tokenizer"])
+        config = gpt.GPTConfig()  # it gets every option, so that a new one need not be declared twice
+        vars(config).update(vars(cfg), vocab_size=self.tokenizer.vocab_size)
+        if cfg.attn_dropout < 0:
+            config.attn_dropout = cfg.dropout
+        self.model = self.build_model(config).to(device).eval()
+        self.order: Order = list(range(cfg.n_layer))  # that it is evaluated in
+
+    def build_model(self, config: Any) -> Any:
+        return gpt.GPT(config)
 
     def __repr__(self) -> str:
-        size = sum(p.numel() for p in self.model.parameters())
-        return f"<Run {self.path}: {self.cfg.program} on {self.cfg.dataset}, {size:,} parameters>"
+        return f"<Run {self.path}: {self.cfg.program} on {self.cfg.dataset}, {self.parameter_count():,} parameters>"
 
-    def score(self, text: str, order: AnyOrder = None) -> float:
-        """Bits per byte: static, at the run's stride and context. The first token is only context, and not counted."""
-        tokens = self.to_evaluate(text)
-        return scoring.bpb(self._bits(tokens, order), tokens[1:], self.tokenizer)
+    def parameter_count(self) -> int:
+        return sum(p.numel() for p in self.model.parameters())
 
-    def token_bits(self, text: str, order: AnyOrder = None) -> list[tuple[str, float]]:
-        """Each token's text and its bits, which are 0 for the first. Tokens that share a character are joined."""
-        from extras.analysis import views
+    # ---- Evaluating ----
 
-        tokens = self.to_evaluate(text)
-        return views.by_token(tokens, self._bits(tokens, order), self.tokenizer)
+    def stride(self, context: int | None = None) -> int:
+        """The stride of reported figures. There is one for each scale, since it moves a score more than methods do."""
+        window = min(context or self.cfg.block_size, self.cfg.block_size)
+        return max(1, window // (8 if self.cfg.scale == "full" else 2))
 
-    def encode(self, text: str) -> Tensor:
-        """The text's tokens (T,), ready for run.model."""
-        return torch.from_numpy(self.tokenizer.encode(text).astype(np.int64)).to(self.model.wte.weight.device)
+    def context(self, order: Order) -> int:
+        """The context of reported figures."""
+        return self.cfg.block_size
 
-    @torch.no_grad()
-    def logits(self, text: str | Tensor | np.ndarray, order: AnyOrder = None) -> Tensor:
-        """The next token's logits (T, vocab_size) at each position of a text or of its tokens, up to block_size."""
-        tokens = self.encode(text) if isinstance(text, str) else self.encode("").new_tensor(text.tolist())
-        if not tokens.numel():
-            raise InputError("the text is empty; logits need at least one token")
-        return self.model(tokens, order=self.pick(order))[0].reshape(*tokens.shape, -1)
-
-    def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
-        """The prompt and its continuation. Options: seed, max_new_tokens, temperature, top_k, top_p and stop."""
-        return prompt + "".join(generation.stream(replace(self, order=self.pick(order)), prompt, **options))
-
-    def explain(self, text: str | None = None, order: AnyOrder = None, split: str = "val") -> dict[str, Any]:
-        """What evaluate.py --explain finds, on a text or a split. docs/formats.md lists the fields."""
-        from extras.analysis import probes
-
-        return probes.probe(replace(self, order=self.pick(order)), text, split)
-
-    @property
-    def log(self) -> list[dict[str, float]]:
-        """The rows of log.csv."""
-        return log.read(self.path.parent)
-
-    def pick(self, order: AnyOrder) -> Order:
-        if isinstance(order, str):
-            return programs.parse(order, self.cfg.n_layer)
-        return self.order if order is None else programs.checked([int(i) for i in order], self.cfg.n_layer)
-
-    def ensemble(self, count: int, seed: int = 0) -> list[Order]:
-        """Orders from the run's sampler. The seed picks where to begin among those in the checkpoint."""
-        if not self.draws:
+    def bits(self, tokens: np.ndarray, order: Order, stride: int, context: int) -> evaluate.Bits:
+        if not stride <= context <= self.cfg.block_size:
             raise InputError(
-                f"{self.path} holds no orders from its sampler, and a run's code is not run to get them; "
-                "name orders yourself, with --order A --order B"
+                f"the stride must be at most the context, and that at most block_size={self.cfg.block_size}"
             )
-        first = programs.ENSEMBLE_DEPTHS * np.random.default_rng(seed).integers(len(self.draws)) if seed else 0
-        return [self.draws[(first + i) % len(self.draws)] for i in range(count)]
+        return {"bpb": evaluate.token_bits(self.model, tokens, order, stride, context)}
 
-    def dataset(self) -> dataset.Dataset:
-        return prepare.reopen(self.cfg.dataset, self.fingerprint, self.roots)
+    def method(self, result: Stored) -> str:
+        """How a score was measured, in words."""
+        context = "" if result["context"] == self.cfg.block_size else f"context {result['context']}, "
+        return f"{result['kind']}, {context}stride {result['stride']}"
 
-    def tokens(self, split: str) -> np.ndarray:
-        """A split's tokens. Of train, only those that the run trained on."""
-        return dataset.spread(self.dataset().tokens(split), self.cfg.train_tokens if split == "train" else 0)
+    def show_further_scores(self, result: Stored) -> None:
+        """For a subclass whose bits() gives more than "bpb"."""
+
+    def text_bits(self, text: str, order: AnyOrder) -> tuple[np.ndarray, np.ndarray]:
+        """A text's tokens, and the bits of each, at the stride and context of reported figures."""
+        tokens, picked = self.to_evaluate(text), self.pick(order)
+        return tokens, self.bits(tokens, picked, self.stride(), self.context(picked))["bpb"]
 
     def to_evaluate(self, text: str, name: str = "the text") -> np.ndarray:
         if len(tokens := self.tokenizer.encode(text)) < 2:
             raise InputError(f"{name} has under two tokens, and the first is never predicted; give a longer one")
         return tokens
 
-    def _bits(self, tokens: np.ndarray, order: AnyOrder) -> np.ndarray:
-        picked = self.pick(order)
-        context = scoring.report_context(self.cfg, self.model, picked)
-        return scoring.token_bits(self.model, tokens, picked, scoring.report_stride(self.cfg), context)
+    def score(self, text: str, order: AnyOrder = None) -> float:
+        """Bits per byte. The first token is only context, and is not counted."""
+        tokens, bits = self.text_bits(text, order)
+        return evaluate.bpb(bits, tokens[1:], self.tokenizer)
+
+    def token_bits(self, text: str, order: AnyOrder = None) -> list[tuple[str, float]]:
+        """What evaluate.py --tokens shows: each token's text and its bits, which are 0 for the first."""
+        from extras.analysis import views
+
+        return views.by_token(*self.text_bits(text, order), self.tokenizer)
+
+    def explain(self, text: str | None = None, order: AnyOrder = None, split: str = "val") -> Stored:
+        """What evaluate.py --explain finds, on a text or a split."""
+        from extras.analysis import probes
+
+        return probes.probe(self, self.pick(order), text, split)
+
+    # ---- Predicting and generating ----
+
+    def encode(self, text: str) -> Tensor:
+        """The text's tokens (T,), ready for run.model."""
+        return self.model.as_tensor(self.tokenizer.encode(text))
+
+    @torch.no_grad()
+    def logits(self, text: str | Tensor | np.ndarray, order: AnyOrder = None) -> Tensor:
+        """The next token's logits (T, vocab_size) at each position of a text or of its tokens, up to block_size."""
+        tokens = self.encode(text) if isinstance(text, str) else self.model.as_tensor(text.tolist())
+        if not tokens.numel():
+            raise InputError("the text is empty; logits need at least one token")
+        return self.model(tokens, order=self.pick(order))[0].reshape(*tokens.shape, -1)
+
+    def predictor(self, model: Any, order: Order, greedy: bool) -> sample.Predictor:
+        return lambda tokens: model(model.as_tensor(tokens[-self.cfg.block_size :]), order=order)[0][0, -1]
+
+    @torch.no_grad()
+    def stream(self, prompt: str, order: AnyOrder, **options: Any) -> Iterator[str]:
+        # MPS keeps a graph for each shape, and the context grows at every step, so the CPU is faster.
+        model = copy.deepcopy(self.model).cpu() if self.device.type == "mps" else self.model
+        predict = self.predictor(model, self.pick(order), greedy=options.get("temperature") == 0)
+        yield from sample.stream(predict, self.tokenizer, self.facts["opening"], prompt, **options)
+
+    def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
+        """The prompt and its continuation. Options: seed, max_new_tokens, temperature, top_k, top_p and stop."""
+        return prompt + "".join(self.stream(prompt, order, **options))
+
+    # ---- Its orders, its data and its log ----
+
+    def pick(self, order: AnyOrder) -> Order:
+        if isinstance(order, str):
+            return programs.parse(order, self.cfg.n_layer)
+        return self.order if order is None else programs.checked(list(map(int, order)), self.cfg.n_layer)
+
+    def ensemble(self, count: int, seed: int = 0) -> list[Order]:
+        """Orders from the run's sampler. The seed picks where to begin among those in the checkpoint."""
+        draws = self.facts["draws"]
+        if count > len(draws):
+            raise InputError(
+                f"{self.path} holds {len(draws):,} orders from its sampler, and a run's code is not run to get more; "
+                "ask for at most that many, or name them yourself, with --order A --order B"
+            )
+        first = programs.ENSEMBLE_DEPTHS * np.random.default_rng(seed).integers(len(draws)) if seed else 0
+        return [draws[(first + i) % len(draws)] for i in range(count)]
+
+    def dataset(self) -> Dataset:
+        return prepare.reopen(self.cfg.dataset, self.facts["fingerprint"], data_roots(self.path, self.facts))
+
+    def tokens(self, split: str) -> np.ndarray:
+        """A split's tokens. Of train, only those that the run trained on."""
+        return dataset.spread(self.dataset().tokens(split), self.cfg.train_tokens if split == "train" else 0)
+
+    @property
+    def log(self) -> list[dict[str, float]]:
+        return read_log(self.path.parent)
+
+    # ---- Loading ----
+
+    def load(self, state: Stored, path: Path) -> None:
+        """Take a checkpoint's weights and order, and say so if today's code computes something else with them."""
+        try:
+            self.model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip(" \t.")
+            raise InputError(f"{path} does not fit this model ({cause}); {how_to_open(path, state)}") from error
+        self.order = self.model.order = state["order"]
+        if "check" in state and self.cfg.block_size == state["config"]["block_size"]:
+            gap_nats = self.check_gap(state)
+            self.faithful = gap_nats <= _ROUNDING_NATS
+            if not self.faithful:
+                warn(
+                    f"warning: today's code gives {path} another loss than it had when it was saved, by up to "
+                    f"{gap_nats:.3f} nats a token, so it will score differently. The model has been edited since. "
+                    f"To avoid this, {how_to_open(path, state)}"
+                )
+
+    def check_gap(self, state: Stored) -> float:
+        return float(np.abs(np.subtract(self.fixed_losses(state["check_order"]), state["check"])).max())
+
+    @torch.no_grad()
+    def fixed_losses(self, order: Order) -> list[float]:
+        """The loss on each of a few fixed tokens, some of which recur. A checkpoint keeps these as its `check`."""
+        steps = np.arange(min(self.cfg.block_size, 128) + 1)
+        tokens = self.model.as_tensor((97 + 41 * (steps.cumsum() % 53)) % self.tokenizer.vocab_size)
+        with hardware.fixed_randomness(self.device):
+            logits, _ = self.model(tokens[None, :-1], order=order)
+        return torch.nn.functional.cross_entropy(logits[0], tokens[1:], reduction="none").tolist()
 
 
 def load_run(run: str | Path | None = None, device: torch.device | str = "cpu") -> Run:
     """From a run's folder or a checkpoint; by default, the newest run."""
-    state = stored.read(path := stored.locate(run or stored.newest()))
-    cfg, tokenizer = Config(**state["config"]), Tokenizer(state["tokenizer"])
-    model = build_model(cfg, tokenizer).to(device).eval()
-    model.order = state["order"]
-    return Run(
-        cfg,
-        model,
-        tokenizer=tokenizer,
-        path=path,
-        roots=stored.data_roots(path, state),
-        finished=stored.is_finished(path, state),
-        faithful=stored.load_for_evaluation(model, state, path),
-        **{name: state[name] for name in ("order", "opening", "fingerprint", "texts", "draws", "own_sampler")},
-    )
+    state = read(path := locate(run or _newest()))
+    kind = Run
+    if system.HAS_EXTRAS and unknown_options(state, Run.Config):
+        from extras.recipe.run import RecipeRun as kind  # type: ignore[assignment]
+    facts = {name: value for name, value in state.items() if name not in ("model", "training")}
+    loaded = kind(kind.Config(**saved_config(state, path, kind.Config)), facts, path, device)
+    loaded.load(state, path)
+    loaded.finished = is_finished(state, path)
+    return loaded
+
+
+# ---- Checkpoints ----
+
+
+def locate(run: str | Path) -> Path:
+    """A folder stands for its best.pt, or for its ckpt.pt until there is one."""
+    path = Path(run).expanduser()
+    if not path.is_dir():
+        return path
+    return path / "best.pt" if (path / "best.pt").exists() else path / "ckpt.pt"
+
+
+def _newest() -> Path:
+    """The run that was saved last, here or under runs/."""
+    found = [*Path().glob("*/ckpt.pt"), *Path().glob("runs/**/ckpt.pt")]
+    if not found:
+        raise InputError(f"there is no run in runs/; name one, or run: {system.command('train', 'config/shuffle.py')}")
+    folder = max(found, key=lambda path: path.stat().st_mtime_ns).parent
+    warn(f"using the newest run, {folder}")
+    return folder
+
+
+def write(path: Path, state: Stored) -> None:
+    buffer = io.BytesIO()
+    torch.save(state | {"format_version": FORMAT_VERSION}, buffer)
+    system.write_atomically(path, buffer.getvalue())
+
+
+def read(path: Path) -> Stored:
+    """A checkpoint, in today's format."""
+    if not path.is_file():
+        raise InputError(f"there is no checkpoint at {path}; give a folder that train.py wrote, or a .pt file in one")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load skips the checksums
+                raise ValueError("bad checksum")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        version = int(state["format_version"])  # which nanoGPT's checkpoints lack
+    except Exception as error:
+        raise InputError(f"{path} is damaged, or not a layershuffle checkpoint; use another copy") from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer version; upgrade, or {how_to_open(path, state)}")
+    return upgrade(state, path)
+
+
+def is_checkpoint(path: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(read(path))
+    return False
+
+
+def unknown_options(state: Stored, schema: type[settings.Config]) -> set[str]:
+    """The options that a run used, and that this Config lacks."""
+    return state["in_use"] - vars(schema()).keys()
+
+
+def saved_config(state: Stored, path: Path, schema: type[settings.Config]) -> settings.Values:
+    """With defaults for the options that were added since, and without any removed ones that it never used."""
+    if unknown := unknown_options(state, schema):
+        names = ", ".join(sorted(unknown))
+        raise InputError(f"{path} has config options that this code lacks ({names}); {how_to_open(path, state)}")
+    return {name: state["config"].get(name, default) for name, default in vars(schema()).items()}
+
+
+def how_to_open(path: Path, state: Stored) -> str:
+    code = path.with_name("source")
+    if (code / "sample.py").exists():
+        return f"use the code that trained it: {system.command('sample', path.parent, code=code)}"
+    return f"use the code that trained it, which is source/ in its run's folder, and commit {state.get('commit')}"
+
+
+def is_finished(state: Stored, path: Path) -> bool:
+    """Whether the run has ended and chosen its checkpoint. If not, say so."""
+    folder, finished = path.parent, state["finished"]
+    if path.name in ("best.pt", "ckpt.pt") and (folder / "ckpt.pt").exists():  # it is still in its run's folder
+        finished = (folder / "result.json").exists() and (folder / "best.pt").exists()
+    if not finished:
+        steps = f"step {state['step']} of {state['config']['max_iters']}"
+        warn(f"note: the run in {folder} is unfinished; {path.name} is from {steps}")
+    return finished
+
+
+def read_log(folder: Path) -> list[dict[str, float]]:
+    """The rows of log.csv, without their empty cells, and without a last row that a kill has cut short."""
+    path = folder / "log.csv"
+    try:
+        rows = csv.DictReader(path.read_text("utf-8-sig").splitlines() if path.exists() else [])
+        whole = [row for row in rows if row["step"] and None not in row.values()]
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in whole]
+    except (ValueError, TypeError, KeyError, csv.Error) as error:
+        raise InputError(f"{path} is no longer as training wrote it; move or delete it") from error
+
+
+def data_roots(path: Path, state: Stored) -> list[Path]:
+    """Where a checkpoint's data/ may be: in the working directory, where it was during training, or further up."""
+    path = path.resolve()
+    return [dataset.ROOT, path.parent / state["data"], *(parent / dataset.ROOT for parent in path.parents)]
+
+
+def text_entry(cfg: settings.Config, fingerprint: str) -> Stored:
+    """How a checkpoint's `texts` name the text that this config trains on."""
+    return {"dataset": cfg.dataset, "fingerprint": fingerprint, "train_tokens": cfg.train_tokens, "counted": True}
+
+
+def keep_text(text: Stored, root: Path) -> Stored:
+    """Move a training text's `arrays` to a file under data/, named for its content. Returns what a checkpoint holds."""
+    text = text.copy()
+    if "arrays" in text:
+        buffer = io.BytesIO()
+        np.savez(buffer, **text.pop("arrays"))
+        text["file"] = hashlib.sha256(buffer.getbuffer()).hexdigest()[:16] + ".npz"
+        with contextlib.suppress(OSError):  # where data/ is read-only, the dataset itself will serve
+            if not (path := root / TRAINED / text["file"]).exists():
+                system.write_atomically(path, buffer.getvalue())
+    return text
+
+
+# ---- The one place that knows what earlier releases stored ----
+
+
+def upgrade(saved: Stored, path: Path) -> Stored:
+    """A checkpoint, a result.json or a result file of any format, as it would be stored today."""
+    version = saved.get("format_version", 1)
+    if version < 2:
+        saved = _from_format_1(saved, path)
+    if version < 3 and "model" in saved:
+        saved["check_order"] = list(range(saved["config"]["n_layer"]))
+        if training := saved.get("training"):
+            training["optimizers"] = [{"state": state, "groups": []} for state in training["optimizers"]]
+    return saved
+
+
+def _from_format_1(saved: Stored, path: Path) -> Stored:
+    config, totals = saved["config"], saved.get("stats", saved)
+    saved.setdefault("in_use", [name for name in config if config[name]])
+    # The code had a digest for each file. That of programs.py once covered only the run's own sampler.
+    digests = {name: digest for name, digest in totals.get("code", {}).items() if not name.startswith("config/")}
+    if "trainer.py" in digests:
+        digests.pop("programs.py", None)
+    totals["code"] = source.short_hash(sorted(digests.items())) if digests else ""
+    command = saved.get("command") or "--warmup_iters --eval_interval"
+    timed = "max_iters warmup_iters eval_interval".split() if config.get("minutes") else []
+    by_clock = [name for name in timed if f"--{name}" not in command]
+    totals |= {"by_clock": by_clock, "changes": [], "fine_tuned_from": "", "parent": {}} | totals
+    if "model" not in saved:
+        return {"context": config["block_size"], "reused": bool(saved.get("outdated"))} | saved
+
+    cfg = settings.Config(**{name: config[name] for name in config.keys() & vars(settings.Config())})
+    if "opening" not in saved:  # take the token in which a paragraph's last line would end
+        tokenizer = Tokenizer(saved["tokenizer"])
+        saved["opening"] = next(int(t) for t in tokenizer.encode(".\n\n") if b"\n" in tokenizer.by_id[t])
+    if "draws" not in saved:  # reading a run never runs its code, so only our own samplers can fill these in
+        known = cfg.program in programs.SAMPLERS and not saved.get("own_sampler")
+        saved["draws"] = programs.ensemble(cfg, programs.KEPT_DRAWS) if known else []
+    with contextlib.suppress(OSError, ValueError):  # best.pt kept none of the run's totals
+        totals = totals | json.loads(path.with_name("result.json").read_bytes())
+
+    # What it trained on. Any tokens were among the weights, and their hashes were in seen.npz beside it.
+    start = totals["fine_tuned_from"] or cfg.init_from
+    arrays, earlier_runs = {}, [] if start in ("scratch", "resume") else [start]
+    saved.get("training", {}).get("model", {}).pop("ngram._extra_state", None)
+    if len(tokens := saved["model"].pop("ngram._extra_state", [])):
+        arrays["tokens"] = tokens.numpy().view(np.uint16)
+    elif config.get("ngram"):
+        saved.pop("check", None)  # it was taken with tokens that are not here
+    with contextlib.suppress(Exception), np.load(path.with_name("seen.npz")) as seen:  # if it can be read at all
+        if seen["fingerprint"] == saved["fingerprint"]:  # these cover the runs before it too, but for the unread
+            arrays["hashes"], earlier_runs = seen["hashes"], seen["unread"].tolist()
+    own = text_entry(cfg, saved["fingerprint"]) | ({"arrays": arrays} if arrays else {})
+    saved["texts"] = [*({"run": run} for run in earlier_runs), own]
+    return {"commit": totals.get("commit", "unknown"), "data": "", "own_sampler": False, "finished": True} | saved

@@ -1,4 +1,4 @@
-"""Compare runs: what differs between them, their scores with paired intervals, and their curves in one picture.
+"""Compare runs: what differs between them, their scores, and their curves in one picture.
 
     python compare.py RUN RUN ...      # run folders or result files; each is compared with the first
     compare.runs(run, other_run)       # the same from Python
@@ -8,13 +8,15 @@ Runs that differ only in their seed are also pooled, for an interval over seeds.
 
 import difflib
 from pathlib import Path
+from typing import Any
 
-from matplotlib.figure import Figure
-
+import source
+import system
 from checkpoint import Run
-from extras.analysis import figures, pairing, records, report
+from extras.analysis import pairing, records, report
 from extras.analysis.records import Record, Rows
-from support import cli, files, source
+from journal import save_picture
+from system import InputError, say
 
 _MOST_LINES = 100  # shown of the differences between two runs' code
 
@@ -30,13 +32,9 @@ def _against(record: Record, first: Record) -> dict[str, str]:
         return line
     if reason := pairing.why_not(record, first):
         return line | {"note": reason}
-    if record["seed"] != first["seed"]:
-        line["note"] = "another seed, whose luck is part of the gap"
-    row = [record | {"seed": first["seed"]}]  # segments of text pair up, whatever the seeds
-    return line | {
-        "val gap": pairing.spread(pairing.gaps(row, [first]), "+"),
-        "95% over text": pairing.over_text(row, [first]),
-    }
+    line["val gap"] = f"{record['val_bpb'] - first['val_bpb']:+.4f}"
+    line["note"] = "one seed" if record["seed"] == first["seed"] else "another seed, whose luck is part of the gap"
+    return line
 
 
 def _pooled(runs: dict[str, Record]) -> list[dict[str, str]]:
@@ -62,7 +60,7 @@ def _pooled(runs: dict[str, Record]) -> list[dict[str, str]]:
 
 def _print_table(lines: list[dict[str, str]]) -> None:
     columns = sorted(dict.fromkeys(name for line in lines for name in line), key=lambda name: name == "note")
-    print(report.table([dict.fromkeys(columns, "") | line for line in lines], for_terminal=True), end="\n\n")
+    say(report.table([dict.fromkeys(columns, "") | line for line in lines], for_terminal=True) + "\n")
 
 
 def _code(record: Record) -> source.Source:
@@ -75,14 +73,35 @@ def _print_edits(first: str, second: str, runs: dict[str, Record]) -> None:
     """The lines in which two runs' copies of the code differ."""
     old, new = _code(runs[first]), _code(runs[second])
     if not (old and new):
-        return print(f"The code of {second} differs, but no copy was found for {second if old else first}.\n")
+        return say(f"The code of {second} differs, but no copy was found for {second if old else first}.\n")
     lines: list[str] = []
     for file in sorted(old | new, key=lambda name: (name not in old or name not in new, "/" in name)):
         if source.digest(old.get(file, b"")) != source.digest(new.get(file, b"")):
             before, after = (code.get(file, b"").decode(errors="replace").splitlines() for code in (old, new))
             lines += difflib.unified_diff(before, after, f"{file} of {first}", f"{file} of {second}", n=1, lineterm="")
     more = [f"... and {len(lines) - _MOST_LINES} more lines"] if len(lines) > _MOST_LINES else []
-    print("\n".join([*lines[:_MOST_LINES], *more, ""]))
+    say("\n".join([*lines[:_MOST_LINES], *more, ""]))
+
+
+def _print_more_seeds(runs: dict[str, Record]) -> None:
+    """The commands for three seeds of each. They use each run's copy of the code, and so keep any edit between them."""
+    say("A gap between single runs can be luck. For three seeds of each, and an interval:")
+    commands, folders = [], []
+    for name, record in runs.items():
+        folder = Path(record["config"]["out_dir"])
+        if "arguments" not in record or not _code(record):
+            return say("  " + system.command("reproduce", "CONFIG.py", "OTHER_CONFIG.py", "--seeds", "1,2,3"))
+        code, arguments = folder / "source", []
+        for i, word in enumerate(record["arguments"]):
+            copies = [code / "config" / f"{number}{Path(word).name}" for number in (f"{i}-", "")]
+            arguments.append(word if word.startswith("--") else next(filter(Path.exists, copies), word))
+        folders.append(name)
+        for seed in [seed for seed in (1, 2, 3) if seed != record["seed"]][:2]:
+            folders.append(f"{folder}-seed{seed}")
+            commands.append(
+                system.command("train", *arguments, f"--seed={seed}", f"--out_dir={folders[-1]}", code=code)
+            )
+    say("\n".join(f"  {command}" for command in [*commands, system.command("compare", *folders)]))
 
 
 def _path(run: Run | str | Path) -> Path:
@@ -91,19 +110,19 @@ def _path(run: Run | str | Path) -> Path:
     return path.parent if path.name in ("best.pt", "ckpt.pt", "result.json") else path
 
 
-def runs(*given: Run | str | Path) -> Figure:
-    """Print how runs, run folders or result files compare with the first of them. Returns their curves."""
+def runs(*given: Run | str | Path) -> Any:
+    """Print how runs, run folders or result files compare with the first of them. Returns their curves' figure."""
     paths = [_path(run) for run in given]
     found = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in paths}
     if len(found) < 2:
-        raise cli.InputError("there is only one run here; give two or more to compare")
+        raise InputError("there is only one run here; give two or more to compare")
 
     if varied := records.differences(list(found.values())):
         _print_table(
             [{"what differs": what} | dict(zip(found, values, strict=True)) for what, values in varied.items()]
         )
     else:
-        print("No config option, data or code is known to differ.\n")
+        say("No config option, data or code is known to differ.\n")
     by_code: dict[str, str] = {}
     for name, record in found.items():
         by_code.setdefault(record["code"], name)
@@ -118,20 +137,22 @@ def runs(*given: Run | str | Path) -> Figure:
     if pooled := _pooled(finished):
         _print_table(pooled)
     if any("val gap" in line for line in lines):
-        print(f"Gaps are from {first}, and below 0 is better. An interval over text says nothing of other seeds.")
-    return figures.curves([(name if name in finished else f"{name} (unfinished)", r) for name, r in found.items()])
+        say(f"Gaps are from {first}, and below 0 is better.")
+        if not pooled:
+            _print_more_seeds(finished)
+    return report.curves([(name if name in finished else f"{name} (unfinished)", r) for name, r in found.items()])
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.parser(__doc__)
+    parser = system.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run's folder, or a result file")
     parser.add_argument("--out", type=Path, default="runs/compare.png", help="the picture (default: %(default)s)")
     args = parser.parse_intermixed_args(argv)
     if args.out.suffix not in (".png", ".svg", ".pdf"):
-        raise cli.InputError(f"--out must end in .png, .svg or .pdf, not {args.out}")
-    files.save_picture(runs(*args.runs), args.out)
-    print(f"the curves are in {args.out}")
+        raise InputError(f"--out must end in .png, .svg or .pdf, not {args.out}")
+    save_picture(runs(*args.runs), args.out)
+    say(f"the curves are in {args.out}")
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    system.run(main)

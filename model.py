@@ -3,23 +3,25 @@
     logits, loss = GPT(GPTConfig())(idx, targets, order=[3, 0, 0, 7])
 
 Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and soft-capped logits.
-Shapes are B windows of T tokens, at width C. Training, evaluation and sampling all call GPT.forward, and the tuned
-recipe's model (extras/recipe/gpt.py) is a subclass, so an edit to this file reaches all of them.
+Shapes are B windows of T tokens, at width C. Training, evaluation and sampling all call GPT.forward, so an edit
+to this file reaches all of them.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from spectral import Rescaler
-from support.kernels import attend, dropout, soft_cap  # causal attention, F.dropout and 30 * tanh(x / 30)
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000
+LOGIT_CAP = 30.0
 
 
 @dataclass
@@ -90,6 +92,10 @@ class GPT(nn.Module):
         """Cross-entropy, written out, which compiles to faster code than F.cross_entropy."""
         return (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, targets[..., None])).mean()
 
+    def as_tensor(self, tokens: ArrayLike) -> Tensor:
+        """Tokens from a list or a NumPy array, as forward() takes them."""
+        return torch.tensor(np.asarray(tokens, np.int64), device=next(self.parameters()).device)
+
 
 class Block(nn.Module):
     """Both branches end in a projection that starts at zero, so every order starts as the identity."""
@@ -147,3 +153,49 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     cos, sin = rope
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
+
+# ---- F.dropout, tanh and F.scaled_dot_product_attention, made faster on a CPU ----
+
+_BYTE_VALUES = 256
+_QUERY_BAND = 256  # tokens
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    if p == 0:
+        return x
+    if x.device.type != "cpu":
+        return F.dropout(x, p)
+    # A CPU draws random numbers one at a time, so use all 8 bytes of a draw. That rounds p to 256ths.
+    draws = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 7) // 8,))
+    noise = draws.view(torch.uint8)[: x.numel()].view(x.shape).type_as(x)
+    cut = min(round(_BYTE_VALUES * p), _BYTE_VALUES - 1)
+    keep = (noise - (cut - 1)).clamp_(0, 1)  # noise >= cut; bool masks vectorize badly
+    return x * keep * (_BYTE_VALUES / (_BYTE_VALUES - cut))
+
+
+def soft_cap(x: Tensor) -> Tensor:
+    """LOGIT_CAP * tanh(x / LOGIT_CAP), through the sigmoid, which a CPU computes three times faster."""
+    return 2 * LOGIT_CAP * torch.sigmoid(x * (2 / LOGIT_CAP)) - LOGIT_CAP
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    """Causal attention over (B, heads, T, head size), dropping a share p of the weights."""
+    if q.device.type == "cuda":
+        return F.scaled_dot_product_attention(q.type_as(v), k.type_as(v), v, dropout_p=p, is_causal=True)
+    compiled_bf16 = v.dtype == torch.bfloat16 and torch.compiler.is_compiling()
+    if p > 0 or compiled_bf16:  # only CUDA fuses dropout, and compiled bf16 matmuls beat the fused kernel
+        return _attend_in_bands(q, k, v, p)
+    with torch.autocast("cpu", enabled=False):  # the fused CPU kernel's backward is slow in bf16
+        return F.scaled_dot_product_attention(q, k, v.type_as(q), is_causal=True)
+
+
+def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    """The same from plain matmuls. Taking the queries in bands skips most of the masked half."""
+    bands, end = [], 0
+    for queries in (q / math.sqrt(q.size(-1))).split(_QUERY_BAND, dim=2):
+        start, end = end, end + queries.size(2)
+        scores = queries @ k[:, :, :end].mT
+        mask = torch.ones(end - start, end, device=q.device).tril(start).log()  # 0 for the past, -inf for the future
+        bands.append(dropout((scores + mask).softmax(dim=-1), p) @ v[:, :, :end])
+    return torch.cat(bands, dim=2)

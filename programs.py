@@ -14,7 +14,7 @@ import numpy as np
 from numpy.random import Generator
 
 from settings import MAX_DEPTH, Config
-from support.cli import InputError
+from system import InputError
 
 Order = list[int]
 Sampler = Callable[..., Order]  # (cfg, rng), or (cfg, rng, step)
@@ -97,13 +97,18 @@ def parse(text: str, n_layer: int) -> Order:
     return checked([int(part) for part in text.split(",")], n_layer)
 
 
-def show(order: Order) -> str:
+def show(order: Order, n_layer: int) -> str:
+    """An order as --order takes it or, if it is the baseline's looped, more briefly."""
+    loops = len(order) // n_layer
+    if loops > 1 and order == list(range(n_layer)) * loops:
+        return f"{show(order[:n_layer], n_layer)} looped {loops} times"
     return ",".join(map(str, order))
 
 
 # ---- The orders that a run is evaluated in ----
 
-_MANY = 1000
+_DEPTH_DRAWS = 1000
+SAMPLED_CANDIDATES = 3
 ENSEMBLE_DEPTHS = 3
 KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # sampled orders in a checkpoint, so that using it never runs the sampler's code
 
@@ -111,20 +116,26 @@ KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # sampled orders in a checkpoint, so that us
 def depths(cfg: Config) -> list[int]:
     """The lengths of many orders, from the first step to the last, so that a sampler need not declare its depth."""
     rng = np.random.default_rng(0)
-    steps = [(cfg.max_iters - 1) * i // (_MANY - 1) for i in range(_MANY)]
+    steps = np.linspace(0, cfg.max_iters - 1, _DEPTH_DRAWS, dtype=int).tolist()
     return [len(draw(cfg, rng, step)) for step in steps]
 
 
-def looped(cfg: Config, loops: int) -> Order:
-    """The baseline's order repeated, in the manner of this run's sampler."""
-    order = list(range(cfg.n_layer)) * loops
-    return sorted(order) if cfg.program in ASCENDING else order
+def looped(cfg: Config, depth: int) -> list[Order]:
+    """The baseline's order, looped 1, 2, ... times up to this depth, in the manner of the run's sampler."""
+    orders = [list(range(cfg.n_layer)) * loops for loops in range(1, max(1, depth // cfg.n_layer) + 1)]
+    return list(map(sorted, orders)) if cfg.program in ASCENDING else orders
 
 
-def candidates(cfg: Config) -> list[Order]:
-    """The baseline's order, looped 1, 2, ... times, up to the depth that the run trains at."""
-    most = max(1, max(depths(cfg)) // cfg.n_layer)
-    return [looped(cfg, loops) for loops in range(1, most + 1)]
+def candidates(cfg: Config) -> tuple[list[Order], list[Order]]:
+    """The orders that compete on val, as in the post: the looped baseline at each depth, and a few of the sampler's."""
+    if cfg.eval_order:
+        return [], [parse(cfg.eval_order, cfg.n_layer)]
+    loops, rng = looped(cfg, max(depths(cfg))), np.random.default_rng(0)
+    sampled: list[Order] = []
+    for _ in range(10 * SAMPLED_CANDIDATES):  # a sampler may have only one order, or a few
+        if (order := draw(cfg, rng)) not in loops + sampled:
+            sampled.append(order)
+    return loops, sampled[:SAMPLED_CANDIDATES]
 
 
 def ensemble(cfg: Config, count: int) -> list[Order]:

@@ -1,4 +1,4 @@
-"""Run the post's table over several seeds, then write its tables and figures.
+"""Run the post's table over several seeds, then write its table and curves.
 
     python reproduce.py                                   # every row
     python reproduce.py baseline shuffle --seeds 1,2      # some rows
@@ -22,76 +22,61 @@ from pathlib import Path
 import torch
 
 import checkpoint
+import evaluate
+import hardware
+import journal
 import prepare
-import programs
-from extras.analysis import jobs, probes, records, report, speed
+import source
+import system
+from dataset import Dataset
+from extras.analysis import jobs, probes, records, report
 from extras.analysis.jobs import Job
 from extras.analysis.records import Record
+from extras.options import Config
 from extras.recipe import adapt
-from settings import Config
-from support import cli, configurator, folder, hardware, scoring, source
-from support.cli import InputError
-from support.dataset import Dataset
+from programs import Order
+from system import InputError, say
 
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
 
 
-def plan(rows: list[str], seeds: str | None, sweeps: list[str], flags: list[str], out: Path) -> list[Job]:
+def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
     swept, axes = [], []
-    for sweep in sweeps:
+    for sweep in args.sweep:
         key, _, values = sweep.partition("=")
         swept.append(key)
         axes.append([f"--{key}={value}" for value in values.split(",")])
     found: dict[str, Job] = {}
-    for row in rows or report.ROWS:
+    for row in args.rows or report.ROWS:
         row = report.ENSEMBLE_OF if row == "ensemble" else row
         file = Path(row if row.endswith(".py") else f"config/{row}.py")
-        chosen = seeds or ("1" if file.stem in LONG_ROWS else "1,2,3")
-        for text, point in itertools.product(chosen.split(","), itertools.product(*axes)):
-            seed = configurator.convert(Config, "seed", text, "--seeds")
-            job = jobs.make([str(file), *flags, *point], seed, out, tuple(swept))
-            job.wanted = () if point else _wanted(file.stem, seed)
-            if not rows and file.stem == "baseline_decay" and job.cfg.scale != "full":
+        seeds = args.seeds or ("1" if file.stem in LONG_ROWS else "1,2,3")
+        for seed, point in itertools.product(seeds.split(","), itertools.product(*axes)):
+            job = Job([str(file), *flags, *point], seed, args.out, swept, args.reuse)
+            if not args.rows and file.stem == "baseline_decay" and job.cfg.scale != "full":
                 continue
-            if found.setdefault(job.label, job).cfg != job.cfg:
+            if found.setdefault(job.label, job).folder != job.folder:
                 raise InputError(f"two different configs are both named {file.stem}; rename one")
     return sorted(found.values(), key=lambda job: job.cfg.seed)  # one seed of every row first
 
 
-def _wanted(row: str, seed: int) -> tuple[str, ...]:
-    parts = {"test_bytes": True, "probe": seed == 1, "ensemble": row == report.ENSEMBLE_OF}
-    return tuple(part for part, wanted in parts.items() if wanted)
-
-
 def _devices(name: str) -> list[str]:
-    """Where runs can go side by side: each GPU that works, or each core."""
+    """Where runs can go side by side: each GPU, or each core."""
     device = hardware.pick_device(name)
-    if device.type == "cuda":
-        return [str(device)] if ":" in name else speed.usable_gpus()
-    return ["cpu" for _ in range(torch.get_num_threads())] if device.type == "cpu" else [device.type]
-
-
-def _show(planned: list[Job], todo: list[Job], slots: list[str]) -> None:
-    """Print the plan, in the order in which it will run."""
-    states = [job.status() for job in planned]
-    for job, state in zip(planned, states, strict=True):
-        length = f"{job.cfg.minutes:g} minutes" if job.cfg.minutes else f"{job.cfg.max_iters:,} steps"
-        print(f"  {job.label:<32} scale {job.cfg.scale:<5} {length:>12}  {state}".rstrip())
-    if todo:
-        print(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time")
-    if any("as its code changed" in state for state in states):
-        print("--reuse would keep the finished runs of earlier code, and mark them in the table")
+    if device.type == "cuda" and ":" not in name:
+        return [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    return [str(device)] * (torch.get_num_threads() if device.type == "cpu" else 1)
 
 
 def _finished_run(path: Path, device: str) -> tuple[Record, checkpoint.Run]:
-    record, remedy = records.of_run(path), folder.resume_command(path)
+    record, remedy = records.of_run(path), journal.resume_command(path)
     if "val_bpb" not in record:
         steps = f"step {record['step']} of {record['config']['max_iters']}"
         raise InputError(f"{path} is unfinished, at {steps}; if it is not still training, go on with: {remedy}")
     run = checkpoint.load_run(path, hardware.pick_device(device))
     if not run.finished:
         raise InputError(f"{path} has lost the best.pt that its result is of; evaluate it anew with: {remedy}")
-    if not run.faithful or (run.cfg.ngram and run.model.ngram is None):
+    if not run.faithful or (record["config"]["ngram"] and run.model.ngram is None):
         raise InputError(f"new scores of {path} would not be of the model that gave its val; the note above says why")
     return record, run
 
@@ -102,7 +87,7 @@ def measure(path: Path, args: argparse.Namespace) -> Record:
     data = run.dataset()
     splits = ["val", "test"] if data.meta["test_tokens"] and not args.trial else ["val"]
 
-    def scores(splits: list[str], orders: list[programs.Order], like: Record) -> Record:
+    def scores(splits: list[str], orders: list[Order], like: Record) -> Record:
         """Of the kind, and at the stride and context, of these other scores."""
         stride, context = like["stride"], like["context"]
         found = {"kind": like["kind"], "stride": stride, "context": context}
@@ -110,26 +95,28 @@ def measure(path: Path, args: argparse.Namespace) -> Record:
             tokens, began = data.tokens(split), time.perf_counter()
             if like["kind"] == "adaptive":
                 starts = [work["start"] for work in data.meta[f"{split}_works"]]
-                rows = adapt.bits_and_net_bits(run.model, tokens, run.order, stride, starts, context, run.tokenizer)
+                bits = adapt.bits(run, tokens, run.order, stride, context, starts)
                 found[f"{split}_seconds"] = time.perf_counter() - began
             else:
-                rows = scoring.mix([scoring.bits_and_net_bits(run.model, tokens, o, stride, context) for o in orders])
-            found |= scoring.summary(split, rows, tokens, run.tokenizer)
+                bits = evaluate.mix([run.bits(tokens, order, stride, context) for order in orders])
+            found |= evaluate.summary(split, bits, tokens, run.tokenizer)
         return found
 
-    if not data.meta["test_tokens"]:
-        record["test_bytes"] = 0  # so that nobody waits for a test score
     record |= scores(splits[1:], [run.order], record)
-    if scoring.compares_with_post(run.cfg.dataset, run.cfg.block_size, record["val_bytes"]):
-        post = {"kind": "static", "stride": scoring.POST_CONTEXT, "context": scoring.POST_CONTEXT}
+    if run.cfg.block_size >= evaluate.POST_CONTEXT and prepare.is_the_posts_text(data):
+        post = {"kind": "static", "stride": evaluate.POST_CONTEXT, "context": evaluate.POST_CONTEXT}
         post |= record.get("as_post", {})
         record["as_post"] = post | scores([s for s in splits if f"{s}_bpb" not in post], [run.order], post)
     if args.ensemble:
         orders = run.ensemble(probes.ENSEMBLE)
-        record["ensemble"] = scores(splits, orders, records.as_post(record) | {"kind": "ensemble"}) | {"orders": orders}
+        if orders.count(orders[0]) == len(orders):
+            say("note: the run's sampler gives only one order, so it has no ensemble")
+        else:
+            like = records.as_post(record) | {"kind": "ensemble"}
+            record["ensemble"] = scores(splits, orders, like) | {"orders": orders}
     if args.adapt:
         adaptive = record | {"kind": "adaptive", "stride": min(record["stride"], adapt.STRIDE)}
-        machine = {"commit": source.commit(), "hardware": hardware.describe(run.model.wte.weight.device)}
+        machine = {"commit": source.commit(), "hardware": hardware.describe(run.device)}
         record["adaptive"] = scores(splits, [run.order], adaptive) | machine
     if args.probe:
         record["probe"] = run.explain()
@@ -150,7 +137,7 @@ def _joined(argv: list[str]) -> list[str]:
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = cli.parser(__doc__)
+    parser = system.parser(__doc__)
     parser.allow_abbrev = False
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"a config file, or: {', '.join(report.ROWS)}")
     parser.add_argument("--seeds", help="such as 1,2,3 (the default; the longer rows take only 1)")
@@ -163,7 +150,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
     parser.add_argument("--out", type=Path, default="results", help="for the results (default: %(default)s)")
     parser.add_argument("--plan", action="store_true", help="print the plan and stop")
-    parser.add_argument("--report", action="store_true", help="only rebuild the tables and figures")
+    parser.add_argument("--report", action="store_true", help="only rebuild the table and the curves")
     parser.add_argument("--device", default="auto")
     one = parser.add_argument_group("one run's result file")
     one.add_argument("--record", nargs=2, type=Path, metavar=("RUN", "RECORD.json"))
@@ -195,31 +182,42 @@ def main(argv: list[str] | None = None) -> None:
             raise InputError(f"there are no result files in {out}; run reproduce.py without --report first")
         return report.write(out)
 
-    report.refuse_foreign(out)
-    planned = plan(args.rows, args.seeds, args.sweep, flags, out)
+    planned = plan(args, flags)
     if not args.plan:  # a job's config and hash depend on its data, so that comes first
-        for job in planned:
-            prepare.ensure(job.cfg.dataset)
-            Dataset(job.cfg.dataset)  # a missing one is refused once, not by every run
-        planned = plan(args.rows, args.seeds, args.sweep, flags, out)
+        report.make_room(out)
+        for name in {job.cfg.dataset for job in planned}:
+            prepare.ensure(name)
+            prepare.note_edition(Dataset(name))  # a missing dataset is refused here once, and not by every run
+        planned = plan(args, flags)
+    for note in dict.fromkeys(f"{job.name}: {note}" for job in planned for note in job.notes.values()):
+        say(f"note on {note}")
     for job in planned:
-        job.reuse = args.reuse
-    todo = [job for job in planned if job.stages()]
-    devices = _devices(planned[0].cfg.device)
-    slots = list(itertools.islice(itertools.cycle(devices), min(args.jobs or len(devices), len(todo))))
-    threads = max(1, torch.get_num_threads() // max(1, len(slots)))
-    _show(planned, todo, slots)
+        length = f"{job.cfg.minutes:g} minutes" if job.cfg.minutes else f"{job.cfg.max_iters:,} steps"
+        say(f"  {job.label:<32} scale {job.cfg.scale:<5} {length:>12}  {job.status()}".rstrip())
+        if not args.plan and (path := job.result()):  # the table marks a result that other code trained
+            record = records.read(path)
+            if (reused := record["code"] != job.code) != record.get("reused", False):
+                records.write(path, record | {"reused": reused})
+
+    if todo := [job for job in planned if not job.result()]:
+        devices = _devices(todo[0].cfg.device)
+        slots = list(itertools.islice(itertools.cycle(devices), min(args.jobs or len(devices), len(todo))))
+        speed_file = todo[0].folder.with_name(f"speed-{todo[0].cfg.scale}-{slots[0].partition(':')[0]}.txt")
+        say(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time\n{jobs.forecast(todo, speed_file)}")
     if args.plan:
         return
-
-    for job in planned:
-        job.mark_if_reused()
-    failures = jobs.Runner(slots, threads, deadline).run(todo)
+    failures = 0
+    if todo:
+        runner = jobs.Runner(slots, max(1, torch.get_num_threads() // len(slots)), deadline, speed_file)
+        runner.run(todo)
+        failures = runner.failures
     if (out / "records").is_dir():
         report.write(out)
     if failures:
         raise InputError(f"{failures} of {len(todo)} runs failed (see above); the same command tries them again")
+    if left := [job for job in todo if not job.result()]:
+        say(f"stopped with {len(left)} runs unfinished; the same command goes on from here")
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    system.run(main)

@@ -5,14 +5,94 @@ python sample.py RUN --start FILE:prompt.txt --num_samples 5 --top_p 0.9 --stop 
 python sample.py RUN --order 7,6,5,4,3,2,1,0
 """
 
+import codecs
+import functools
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-import checkpoint
-from support import cli, generation, hardware
-from support.cli import InputError
+import hardware
+import system
+from dataset import Tokenizer
+from system import InputError
+
+Predictor = Callable[[list[int]], Tensor]  # from the tokens so far to the logits of the next one
+
+
+def choose(logits: Tensor, temperature: float, top_k: int, top_p: float, rng: torch.Generator | None) -> int:
+    """Temperature 0 is greedy, and top_k 0 keeps the whole vocabulary."""
+    if not temperature:
+        return int(logits.argmax())
+    best, ids = logits.topk(min(top_k or len(logits), len(logits)))
+    probs = ((best - best[0]) / temperature).softmax(0)
+    if top_p < 1:
+        probs[probs.cumsum(0) - probs >= top_p] = 0  # the likelier ones already make up top_p
+    return int(ids[torch.multinomial(probs, 1, generator=rng)])
+
+
+def _decode(raw: bytes) -> tuple[str, bytes]:
+    """The whole characters, and the bytes of an unfinished last one. Anything else raises UnicodeError."""
+    text, used = codecs.utf_8_decode(raw)
+    if re.match(rb"\xed[\xa0-\xbf]", raw[used:]):  # the start of a surrogate, which no further byte can mend
+        raise UnicodeError
+    return text, raw[used:]
+
+
+def stream(
+    predict: Predictor,
+    tokenizer: Tokenizer,
+    opening: int,
+    prompt: str,
+    max_new_tokens: int = 300,
+    temperature: float = 0.8,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: str = "",
+    seed: int | None = None,
+) -> Iterator[str]:
+    """What follows the prompt, in whole characters as they come, up to the first `stop`.
+
+    `opening` is the token before an empty prompt. With no seed, the random numbers come from torch's own generator.
+    """
+    if not (min(max_new_tokens, top_k) >= 0 and 0 <= temperature < torch.inf and 0 < top_p <= 1):
+        raise InputError("max_new_tokens, temperature and top_k must be 0 or more, and top_p above 0 and at most 1")
+    rng = None if seed is None else torch.Generator().manual_seed(seed)
+
+    @functools.cache
+    def ruled_out(begins_with: bytes, unfinished: bytes) -> Tensor:
+        """The tokens that cannot come next. A model may well predict bytes that make no character, and so no text."""
+        mask = []
+        for token in tokenizer.by_id:
+            try:
+                _decode(unfinished + token.removeprefix(begins_with))
+                mask.append(not token.startswith(begins_with))
+            except UnicodeError:
+                mask.append(True)
+        return torch.tensor(mask)
+
+    # "tell me the " ends in a lone space, where training has only seen the likes of " truth". So the prompt's last
+    # token is chosen again, from among all that begin with it.
+    tokens = [] if prompt == "\n" else tokenizer.encode(prompt).tolist()
+    prompt_end = tokenizer.by_id[tokens.pop()] if tokens else b""
+    tokens = tokens or [opening]
+    unfinished, held = b"", ""
+    while max_new_tokens:
+        logits = predict(tokens).cpu().double().masked_fill(ruled_out(prompt_end, unfinished), -torch.inf)
+        tokens.append(choose(logits, temperature, top_k, top_p, rng))
+        new, prompt_end = tokenizer.by_id[tokens[-1]].removeprefix(prompt_end), b""
+        max_new_tokens -= bool(new)
+        text, unfinished = _decode(unfinished + new)
+        held += text
+        if stop and stop in held:
+            held = held.partition(stop)[0]
+            break
+        while held and not stop.startswith(held):  # what may be the start of `stop` has to wait
+            yield held[0]
+            held = held[1:]
+    yield held
 
 
 def _unescape(text: str) -> str:
@@ -21,9 +101,10 @@ def _unescape(text: str) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.parser(__doc__)
-    parser.add_argument("run", metavar="RUN", nargs="?", help="a run's folder, or a checkpoint (default: the newest)")
-    parser.add_argument("--out_dir", help="the same, as nanoGPT names it")
+    import checkpoint
+
+    parser = system.run_parser(__doc__)
+    parser.add_argument("--out_dir", help="RUN, as nanoGPT names it")
     parser.add_argument("--start", default="", help=r"the prompt (\n is a line end, \t a tab), or FILE:path")
     parser.add_argument("--num_samples", type=int, default=1)
     parser.add_argument("--max_new_tokens", type=int, default=300)
@@ -33,30 +114,27 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--stop", default="", help=r"end a sample just before this text, which takes \n and \t too")
     parser.add_argument("--order", help="block indices, such as 0,1,1,5 (default: the run's own)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="auto")
     args = parser.parse_args(argv)
-    if args.num_samples < 1 or not 0 <= args.seed < 2**63:
-        raise InputError("--num_samples must be at least 1, and --seed 0 or more and below 2^63")
+    if args.num_samples < 1 or not 0 <= args.seed < 2**63 or (args.run and args.out_dir):
+        raise InputError("give one run, --num_samples of at least 1, and a --seed from 0 to 2^63")
     prompt = _unescape(args.start)
     if args.start.startswith("FILE:"):
-        path = Path(args.start.removeprefix("FILE:")).expanduser()
         try:
-            prompt = path.read_text("utf-8-sig")
+            prompt = Path(args.start.removeprefix("FILE:")).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot read the prompt ({error}); give the path of a UTF-8 file after FILE:") from error
 
     hardware.keep_freed_memory()
     run = checkpoint.load_run(args.run or args.out_dir, hardware.pick_device(args.device))
-    run.order = run.pick(args.order)
     torch.manual_seed(args.seed)
-    options = args.max_new_tokens, args.temperature, args.top_k, args.top_p, _unescape(args.stop)
+    options = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")}
     for number in range(args.num_samples):
-        shown = prompt if number == 0 else f"---------------\n{prompt}"
-        for text in generation.stream(run, prompt, *options):
-            print(shown + text, end="", flush=True)
-            shown = ""
-        print(shown)
+        waiting = f"---------------\n{prompt}" if number else prompt
+        for text in run.stream(prompt, args.order, stop=_unescape(args.stop), **options):
+            print(system.printable(waiting + text), end="", flush=True)
+            waiting = ""
+        print()
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    system.run(main)

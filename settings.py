@@ -1,19 +1,49 @@
-"""Every config option of a training run. The defaults are the post's baseline.
+"""Every config option of a training run, and reading them from config files and flags.
 
-Later values win: these defaults, then the scale (config/cpu.py), then config files, then flags.
+The defaults are the post's baseline. Later values win: the defaults, the scale (config/cpu.py), config files, flags.
 A new option is one line in Config. The model then sees it as config.NAME, and all other code as cfg.NAME.
 """
 
-from dataclasses import asdict, dataclass, fields
+import contextlib
+import difflib
+import importlib.util
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
-from support import dataset
-from support.cli import HERE, InputError
-from support.configurator import apply_file, key
-from support.hardware import pick_device
+import dataset
+import hardware
+import system
+from system import HERE, InputError
+
+T = TypeVar("T")
+Values = dict[str, Any]  # of options, by name
 
 MAX_DEPTH = 10_000  # blocks in an order
+_SHUFFLING = "--program=shuffle or --program=sorted"
+_LOOPING = "--program=loop or --program=loop_in_place"
+_OUR_PROGRAMS = "stack loop loop_in_place shuffle sorted permute layerdrop".split()
+
+
+def key(
+    default: T,
+    meaning: str,
+    low: float = -math.inf,
+    below: float = math.inf,
+    shapes_model: bool = False,
+    needs: str = "",
+) -> T:
+    """An option, with its line for --help and, for a number, the range low <= value < below.
+
+    An option that shapes the model cannot change once a run has weights. One that `needs` a flag does nothing alone.
+    """
+    return field(default=default, metadata=dict(locals()))
 
 
 @dataclass
@@ -37,20 +67,20 @@ class Config:
     attn_dropout: float = key(-1.0, "dropout on the attention weights; negative follows dropout", -1, 1)
     # the order of the blocks
     program: str = key("stack", "the sampler that picks each step's order: see programs.py")
-    min_depth: int = key(4, "shuffle, sorted: the shortest order", 1, MAX_DEPTH)
-    max_depth: int = key(32, "shuffle, sorted: the longest order", 1, MAX_DEPTH)
-    min_loops: int = key(1, "loop, loop_in_place: the fewest repeats", 1, MAX_DEPTH)
-    max_loops: int = key(4, "loop, loop_in_place: the most repeats", 1, MAX_DEPTH)
-    layerdrop: float = key(0.2, "layerdrop: each block's chance of being left out", 0, 1)
+    min_depth: int = key(4, "the shortest order", 1, MAX_DEPTH, needs=_SHUFFLING)
+    max_depth: int = key(32, "the longest order", 1, MAX_DEPTH, needs=_SHUFFLING)
+    min_loops: int = key(1, "the fewest repeats", 1, MAX_DEPTH, needs=_LOOPING)
+    max_loops: int = key(4, "the most repeats", 1, MAX_DEPTH, needs=_LOOPING)
+    layerdrop: float = key(0.2, "each block's chance of being left out", 0, 1, needs="--program=layerdrop")
     # the neuron-switch rescaler
     spectral: bool = key(False, "put the neuron-switch rescaler before each MLP", shapes_model=True)
-    spectral_directions: int = key(10, "directions that each block remaps (at most n_embd)", 1, shapes_model=True)
-    spectral_bins: int = key(64, "straight pieces in each map", 1, 10_000, shapes_model=True)
-    spectral_smoothing: float = key(2.0, "the Gaussian kernel's width, in bins; 0 is none", 0)
-    spectral_max_slope: float = key(4.0, "slopes stay between this and its inverse", 1)
-    spectral_interval: int = key(10, "steps between updates of the maps", 1)
-    spectral_rate: float = key(0.01, "how far a map moves toward its target, per step", 0, 1)
-    spectral_start: int = key(100, "the maps stay the identity until this step", 0)
+    spectral_directions: int = key(10, "directions that each block remaps", 1, shapes_model=True, needs="--spectral")
+    spectral_bins: int = key(64, "straight pieces in each map", 1, 10_000, shapes_model=True, needs="--spectral")
+    spectral_smoothing: float = key(2.0, "the Gaussian kernel's width, in bins; 0 is none", 0, needs="--spectral")
+    spectral_max_slope: float = key(4.0, "slopes stay between this and its inverse", 1, needs="--spectral")
+    spectral_interval: int = key(10, "steps between updates of the maps", 1, needs="--spectral")
+    spectral_rate: float = key(0.01, "how far a map moves toward its target, per step", 0, 1, needs="--spectral")
+    spectral_start: int = key(100, "the maps stay the identity until this step", 0, needs="--spectral")
     # the optimizer
     batch_size: int = key(32, "windows per step, over all micro-batches and ranks", 1, 1_000_000)
     micro_batch_size: int = key(0, "windows per forward pass; 0 takes what fits in memory", 0)
@@ -59,7 +89,7 @@ class Config:
     learning_rate: float = key(3e-3, "AdamW's peak learning rate, for the embeddings and the norms' gains", 0)
     beta1: float = key(0.9, "AdamW's decay rate for its average of the gradients", 0, 1)
     beta2: float = key(0.95, "AdamW's decay rate for its average of the squared gradients", 0, 1)
-    muon_lr: float = key(0.02, "Muon's peak learning rate, for the blocks' matrices", 0)
+    muon_lr: float = key(0.02, "Muon's peak learning rate, for every matrix but the embeddings", 0)
     weight_decay: float = key(0.25, "decoupled weight decay, on everything but the gains", 0)
     grad_clip: float = key(1.0, "clip the gradient to this norm; 0 is no limit", 0)
     ema_decay: float = key(0.999, "decay of the moving average of the weights, which is what gets evaluated", 0, 1)
@@ -68,106 +98,264 @@ class Config:
     eval_tokens: int = key(131_072, "tokens of val that choose the checkpoint and order; the result uses all", 2)
     eval_order: str = key("", "evaluate only this order, such as 0,1,1,5; by default the best of several on val")
     log_interval: int = key(10, "steps between rows of log.csv", 1)
-    wandb_log: bool = key(False, "also send the log to Weights & Biases; needs pip install wandb")
-    wandb_project: str = key("layershuffle", "the project's name there")
-    wandb_run_name: str = key("", "the run's name there; by default that of its folder")
     device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
     dtype: str = key("auto", "auto, float32, bfloat16 or float16")
     compile: bool = key(True, "compile the blocks and the loss")
-    # beyond the post: what the tuned recipe adds, in extras/recipe/
-    pointer: int = key(0, "the width of a head that copies from the context; 0 is none", 0, shapes_model=True)
-    pointer_match: int = key(0, "the pointer favours exact matches of up to this many tokens", 0, shapes_model=True)
-    window: int = key(0, "tokens that attention sees (the pointer sees all); 0 is no limit", 0, shapes_model=True)
-    mix_previous: bool = key(False, "attention and MLP also see some of the position before", shapes_model=True)
-    spelling: bool = key(False, "tokens that are spelled alike share parts of their embeddings", shapes_model=True)
-    bigrams: int = key(0, "rows of a hashed table of embeddings for pairs of tokens; 0 is none", 0, shapes_model=True)
-    ngram: float = key(0.0, "the share of a 4-gram of the training text in each prediction", 0, 1, shapes_model=True)
-    consistency: float = key(0.0, "the weight in the loss of two passes' disagreement; 0 takes one pass", 0)
-    in_epochs: bool = key(False, "use all of the text before any of it again; otherwise windows are random")
-    eval_context: int = key(0, "tokens of context in the final evaluation; above block_size it needs a pointer", 0)
-    minutes: float = key(0.0, "time the machine, and set the steps so that the command takes this long", 0)
-    max_epochs: float = key(0.0, "with minutes: finish early rather than exceed this many epochs; 0 is no limit", 0)
-    speed: float = key(0.0, "with minutes: the GFLOP/s that a config file sizes its model by; 0 measures it", 0)
 
-    def attention_dropout(self) -> float:
-        return self.dropout if self.attn_dropout < 0 else self.attn_dropout
+    # These say where and how a run is carried out, and leave the experiment the same.
+    PLACE = "out_dir init_from overwrite".split()
+    HOW = "device dtype compile micro_batch_size log_interval".split()
+    # Resuming cannot change these: the best score so far would no longer compare with the next.
+    FIXED = "dataset scale block_size program max_depth max_loops eval_order eval_tokens".split()
+    # Config files compute other values from these, so they see the final ones from the start.
+    SETTLED = "scale dataset init_from".split()
 
-    def passes(self) -> int:
-        return 2 if self.consistency else 1
+    @classmethod
+    def marked(cls, mark: str) -> Values:
+        """The options to which key() gave this argument, with what it gave."""
+        return {f.name: f.metadata[mark] for f in fields(cls) if f.metadata.get(mark)}
 
-    def has_recipe_model(self) -> bool:
-        return any([self.pointer, self.window, self.mix_previous, self.spelling, self.bigrams, self.ngram])
+    def in_use(self) -> list[str]:
+        """The options that are not at their defaults."""
+        return [f.name for f in fields(self) if getattr(self, f.name) != f.default]
 
     def check(self) -> None:
         """Refuse options that contradict each other. Each option's own range was checked as it was read."""
-        if self.n_embd % self.n_head:
-            raise InputError(f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them")
-        if (head := self.n_embd // self.n_head) % 2:
-            raise InputError(f"the head size n_embd / n_head = {head} is odd; rotary positions need an even one")
-        if self.spectral and self.mix_previous:
-            raise InputError("spectral needs an MLP that sees one position, so not mix_previous; turn one of them off")
-        if self.eval_context > self.block_size and not self.pointer:
-            raise InputError(f"only a pointer sees beyond block_size={self.block_size}; lower eval_context, or add one")
-        for low, high in ("min_depth", "max_depth"), ("min_loops", "max_loops"):
-            if getattr(self, low) > getattr(self, high):
-                raise InputError(f"{low}={getattr(self, low)} is above {high}={getattr(self, high)}; lower it")
+        if self.n_embd % (2 * self.n_head):
+            raise InputError(
+                f"n_embd={self.n_embd} must be divisible by twice n_head={self.n_head}, since rotary positions need "
+                "an even head size; change one of them"
+            )
+        if self.min_depth > self.max_depth or self.min_loops > self.max_loops:
+            raise InputError("min_depth must be at most max_depth, and min_loops at most max_loops; lower the minimum")
+        if self.batch_size % (ranks := hardware.world_size()):
+            raise InputError(f"batch_size={self.batch_size} does not divide among {ranks} ranks; give a multiple")
+        if ranks > 1 and hardware.device_name(self.device) not in ("cuda", "cpu"):
+            raise InputError(f"{ranks} ranks cannot share one GPU; use --device=cuda or --device=cpu")
+
+    def weight_count(self, vocab_size: int) -> int:
+        """Close to the number of parameters, without building the model."""
+        mlps = 1 if self.shared_mlp else self.n_layer
+        return self.n_embd * (vocab_size + self.n_embd * (4 * self.n_layer + 2 * self.mlp_ratio * mlps))
+
+    def token_memory(self, vocab_size: int, depth: int) -> int:
+        """An upper estimate of the bytes that one token keeps for the backward pass, in the blocks and in the head."""
+        return depth * self.n_embd * (96 + 8 * self.mlp_ratio) + 32 * vocab_size
 
 
-# The options that fix the model in a checkpoint, which a fine-tuning run inherits.
-SHAPE_KEYS = [f.name for f in fields(Config) if f.metadata.get("shape")]
+# ---- Flags ----
 
-# The options that say where and how a run is carried out, and leave the experiment the same.
-PLACE_KEYS = "out_dir init_from overwrite".split()
-HOW_KEYS = "device dtype compile micro_batch_size log_interval wandb_log wandb_project wandb_run_name".split()
-TIMED_KEYS = "max_iters warmup_iters eval_interval".split()  # --minutes sets those that are not given as flags
-# Resuming cannot change these: the best score so far would no longer compare with the next.
-SCORE_KEYS = "dataset scale block_size program max_depth max_loops eval_order eval_tokens minutes max_epochs".split()
-# Config files compute other values from these, so they see the final ones from the start.
-_SETTLED_KEYS = "scale dataset minutes speed init_from".split()
-
-
-def in_use(values: dict[str, Any]) -> dict[str, Any]:
-    """The options that are not at their defaults."""
-    return {name: value for name, value in values.items() if value != getattr(Config, name, None)}
-
-
-def _sizes(name: str | None) -> dict[str, int]:
-    """What dataset_sizes() gives a config file. Until the dataset is known and prepared, these are stand-ins."""
-    stand_ins = {"train_tokens": 1_000_000, "val_tokens": 50_000, "vocab_size": 2048}
-    meta = dataset.Dataset(name).meta if name and dataset.exists(name) else stand_ins
-    return {size: meta[size] for size in stand_ins}
+_HINTS = {  # names that people bring from nanoGPT and elsewhere, with what to use in their place
+    "gradient_accumulation_steps": "multiply batch_size by it; micro_batch_size splits a batch that does not fit",
+    "eval_only": "run evaluate.py",
+    "eval_iters": "use eval_tokens, the amount of validation text that is evaluated during training",
+    "always_save_checkpoint": "remove it; ckpt.pt is always saved, and best.pt whenever val improves",
+    "min_lr": "remove it; the learning rate ends at 5% of its peak (lr_factor in train.py)",
+    "decay_lr": "remove it; the learning rate always decays (lr_factor in train.py)",
+    "lr_decay_iters": "use max_iters, which the learning rate decays until",
+    "bias": "remove it; the model has no biases",
+    "backend": "remove it; ranks use nccl on CUDA, and gloo elsewhere",
+    "vocab_size": "it belongs to the dataset, so give it to prepare.py: python prepare.py --vocab_size N",
+    "epochs": "use max_iters; an epoch is the training text's tokens / (batch_size * block_size) steps",
+    "lr": "use learning_rate for AdamW, and muon_lr for Muon",
+}
+_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text, given as --key=value"}
 
 
-def _read(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any], scale: str, text: str | None) -> Config:
-    """One reading of the files, under this scale and with the sizes of this dataset."""
-    values = asdict(Config(scale=scale))
-    values |= {name: flags[name] for name in _SETTLED_KEYS if name in flags and name != "scale"}
-    if scale == "cpu":
-        values = apply_file(Config, HERE / "config/cpu.py", values)
-    values |= inherited
-    for path in files:
-        values = apply_file(Config, path, values, dataset_sizes=lambda: _sizes(text))
-    return Config(**values | flags)
+class UnknownOption(InputError):
+    """The core does not know this name. extras/ may."""
 
 
-def settled(cfg: Config) -> dict[str, Any]:
-    """Flags with which resolve() reads each file only once, since it has nothing left to find out first."""
-    return {name: getattr(cfg, name) for name in _SETTLED_KEYS}
+def parse_args(argv: list[str]) -> tuple[list[Path], Values]:
+    """Split a command line into config files and flags: --key=value, --key value, or a bare --key for True."""
+    files, rest = [], list(argv)
+    flags: Values = {}
+    while rest:
+        word = rest.pop(0)
+        if word.startswith("--"):
+            name, equals, text = word[2:].partition("=")
+            value_follows = rest and not (rest[0].startswith("--") or rest[0].endswith(".py"))
+            flags[name] = text if equals else rest.pop(0) if value_follows else True
+        elif found := list(filter(Path.is_file, [Path(word), HERE / word])):
+            files.append(found[0])
+        else:
+            bundled = ", ".join(sorted(path.name for path in HERE.glob("config/*.py")))
+            raise InputError(f"there is no config file {word}; flags are --key=value, and config/ holds {bundled}")
+    return files, flags
 
 
-def resolve(files: list[Path], flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
-    """The config that these files and flags ask for, with the scale decided. This writes nothing."""
-    if flags.get("scale") not in ("full", "cpu") or not flags.keys() >= set(_SETTLED_KEYS):
-        # The scale's values apply first, yet a later file or flag may name the scale, or the device and
-        # dataset that it depends on. So the files are tried under each scale, and then read for good.
-        tried = {scale: _read(files, flags, inherited or {}, scale, None) for scale in ("full", "cpu")}
-        scale = tried["full"].scale
-        if scale == "auto" or scale != tried["cpu"].scale:  # nothing names it
-            scale = "full" if pick_device(tried["full"].device).type == "cuda" else "cpu"
-        if scale not in tried:
-            raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
-        flags = flags | settled(tried[scale]) | {"scale": scale}
-    cfg = _read(files, flags, inherited or {}, flags["scale"], flags["dataset"])
-    if "max_iters" in flags:  # the files may have sized the model by the minutes, but the steps are given
-        cfg.minutes = 0.0
-    return cfg
+def convert(schema: type[Config], given: Values, where: object) -> Values:
+    """Each value in its option's type. It goes through its text, so that flags and config files agree."""
+    options = {f.name: f for f in fields(schema)}
+    problems = []
+    for name in sorted(given.keys() - options.keys()):  # all at once, so that a file from nanoGPT is mended in one go
+        guesses = [f"did you mean {close!r}?" for close in difflib.get_close_matches(name, options, cutoff=0.75)]
+        guesses.append("--help lists the options, and in a config file a helper's name starts with _")
+        problems.append(f"\n  {name!r}: {_HINTS.get(name, guesses[0])}")
+    if problems:
+        raise UnknownOption(f"unknown config options in {where}:" + "".join(problems))
+
+    values = {}
+    for name, value in given.items():
+        option, text = options[name], str(value)
+        kind: Any = float if option.type is float else type(option.default)  # `x: float = 0` takes 0.5
+        if kind not in _KINDS:
+            raise InputError(f"the option {name} cannot be set; give it a default that is a bool, int, float or str")
+        try:
+            values[name] = {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
+            if kind is str and not isinstance(value, str | Path):
+                raise ValueError
+        except (KeyError, ValueError):
+            raise InputError(f"{name} in {where} must be {_KINDS[kind]}, not {value!r}") from None
+        low, below = option.metadata.get("low", -math.inf), option.metadata.get("below", math.inf)
+        if kind in (int, float) and not low <= values[name] < below:
+            raise InputError(f"{name} in {where} must be at least {low} and below {below}, not {value}")
+    return values
+
+
+# ---- Config files ----
+
+
+class _Scope(dict):
+    """A config file's variables. It holds what the file sets, and looks up anything else in the values so far."""
+
+    def __init__(self, so_far: Values) -> None:
+        self.so_far = so_far
+        self.looked_up: set[str] = set()
+
+    def __missing__(self, name: str) -> Any:
+        self.looked_up.add(name)
+        return self.so_far[name]
+
+
+@contextlib.contextmanager
+def _lending_our_modules(path: Path) -> Iterator[None]:
+    """Let a config file import our modules, but not patch them: no later command would see such a change."""
+    modules = system.our_modules()
+    classes: list[Any] = [
+        value
+        for module in modules.values()
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__ == module.__name__
+    ]
+    before = [(owner, name, value) for owner in [*modules.values(), *classes] for name, value in vars(owner).items()]
+    # Once installed, `programs` is `layershuffle.programs`. A config file may call it either.
+    shadowed = {name: sys.modules[name] for name in modules if name in sys.modules}
+    sys.modules.update(modules)
+    try:
+        yield
+    finally:
+        for name in modules:
+            del sys.modules[name]
+        sys.modules.update(shadowed)
+        patched = [(owner, name, value) for owner, name, value in before if vars(owner).get(name) is not value]
+        for patch in patched:
+            setattr(*patch)
+    for owner, name, _ in patched:
+        raise InputError(
+            f"{path} replaces {owner.__name__}.{name}, but a config file may only set options and define samplers; "
+            "edit the file that defines it instead"
+        )
+
+
+def run_file(path: Path, so_far: Values, dataset_name: str) -> _Scope:
+    """Run a config file, which is Python that assigns to options. Its dataset_sizes() are those of this dataset."""
+
+    def dataset_sizes() -> dict[str, int]:
+        stand_ins = {"train_tokens": 1_000_000, "val_tokens": 50_000, "vocab_size": 2048}  # until it is prepared
+        meta = dataset.Dataset(dataset_name).meta if dataset_name and dataset.exists(dataset_name) else stand_ins
+        return {name: meta[name] for name in stand_ins}
+
+    scope = _Scope(so_far | {"dataset_sizes": dataset_sizes})
+    with _lending_our_modules(path):
+        try:
+            code = importlib.util.decode_source(path.read_bytes())
+            # A run's folder keeps a file that defines its sampler, in this form, which stands alone.
+            scope["__source__"] = f"globals().update({so_far!r})  # the values so far\n{code}"
+            exec(compile(code, path, "exec"), scope)
+        except Exception as error:
+            lines = [
+                f" at line {f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+            ]
+            kind = UnknownOption if isinstance(error, NameError) else InputError
+            # A SyntaxError has no frame in the file, and names its own line.
+            raise kind(f"config file {path} failed{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+    return scope
+
+
+def _options(schema: type[Config], path: Path, so_far: Values, dataset_name: str) -> tuple[Values, set[str]]:
+    """The options that a config file sets, and the names whose earlier values it looks at."""
+    scope = run_file(path, so_far, dataset_name)
+    options = {
+        name: value
+        for name, value in scope.items()
+        if not (name.startswith("_") or isinstance(value, ModuleType) or callable(value))
+    }
+    return convert(schema, options, path), scope.looked_up
+
+
+def _scale(given: Values) -> str:
+    scale = given.get("scale", "auto")
+    if scale == "auto":
+        return "full" if hardware.device_name(given.get("device", "auto")).startswith("cuda") else "cpu"
+    if scale not in ("full", "cpu"):
+        raise InputError(f"scale must be auto, full or cpu, not {scale!r}")
+    return scale
+
+
+def resolve(
+    schema: type[Config], files: list[Path], flags: Values, inherited: Values | None = None, saved: Values | None = None
+) -> tuple[Any, dict[str, str]]:
+    """The config that files and flags ask for, and a note on each value of theirs that it does not use.
+
+    The files override `inherited`. On resuming, the `saved` config overrides them. This writes nothing.
+    """
+    flags = convert(schema, flags, "the flags")
+    given = (saved or {}) | flags
+    # The scale's values apply first, yet a later file may name the scale, or the device or dataset that it depends on.
+    # So the files are read twice: once to settle those, and once for good.
+    settled: Values = {name: given[name] for name in schema.SETTLED if name in given} | {"scale": _scale(given)}
+    for final in False, True:
+        values = vars(schema()) | settled
+        dataset_name = values["dataset"] if final else ""
+        if values["scale"] == "cpu":
+            values |= _options(schema, HERE / "config/cpu.py", values, dataset_name)[0]
+        values |= inherited or {}
+        assigned: list[tuple[str, Any, Path]] = []  # each option that a file sets, with the value and the file
+        from_files: Values = {}
+        for path in files:
+            options, looked_up = _options(schema, path, values | from_files, dataset_name)
+            from_files |= options
+            # A value that a later file builds on, as `weight_decay *= 3` does, has been used.
+            assigned = [entry for entry in assigned if entry[0] not in looked_up]
+            assigned += [
+                (name, value, path) for name, value in options.items() if name not in looked_up & settled.keys()
+            ]
+        values |= from_files | given
+        if not final:
+            settled = {name: values[name] for name in schema.SETTLED} | {"scale": _scale(from_files | given)}
+    cfg = schema(**values | settled)
+    cfg.out_dir = os.path.expanduser(cfg.out_dir)  # a shell leaves the ~ in --out_dir=~/run alone
+
+    notes = {}
+    for name, value, path in assigned:
+        if name not in flags and value != values[name]:
+            cause = "a resumed run keeps its saved" if saved else "a later config file sets"
+            notes[name] = (
+                f"{name} = {value!r} in {path} is not used, since {cause} {values[name]!r}; "
+                f"to use it, add --{name}={value}"
+            )
+    active = {f"--{name}" for name, value in values.items() if value} | {f"--program={cfg.program}"}
+    for name, needs in schema.marked("needs").items():
+        may_be_read = "program" in needs and cfg.program not in _OUR_PROGRAMS  # by a sampler of the user's own
+        if name in from_files | flags and name in cfg.in_use() and active.isdisjoint(needs.split()) and not may_be_read:
+            notes[name] = f"{name}={values[name]} has no effect without {needs}"
+    # A run that spends most of its steps warming up would barely reach its learning rate, if at all.
+    sets_the_length = not saved or cfg.max_iters != saved["max_iters"]
+    if sets_the_length and "warmup_iters" not in flags and cfg.warmup_iters > cfg.max_iters / 2:
+        notes["warmup_iters"] = (
+            f"{cfg.warmup_iters} steps of warm-up would be over half of this run, so it takes a tenth; "
+            f"to keep them, add --warmup_iters={cfg.warmup_iters}"
+        )
+        cfg.warmup_iters = cfg.max_iters // 10
+    return cfg, notes

@@ -9,7 +9,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-OURS = "|".join(["support", "extras", *(path.stem for path in Path(__file__).parent.glob("*.py"))])
+OURS = "|".join(["extras", *(path.stem for path in Path(__file__).parent.glob("*.py"))])
 
 
 class BuildAsPackage(build_py):

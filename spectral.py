@@ -17,9 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import hardware
+import system
+from settings import Config
+
 if TYPE_CHECKING:
     from model import GPT, Block
-    from settings import Config
 
 MIN_BAND = 1e-6
 SAMPLE_TOKENS = 1024  # how much of a training batch the statistics come from
@@ -129,19 +132,12 @@ def update(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, step: int
 
 
 def main(argv: list[str] | None = None) -> None:
-    import checkpoint  # not at the top, since model.py imports this file
-    from extras.analysis import rescaler
-    from support import cli, hardware
+    import checkpoint
+    from extras.analysis import rescaler  # the figures go beyond the post's method
 
-    parser = cli.parser(__doc__)
-    parser.add_argument("run", metavar="RUN", nargs="?", help="a run's folder, or a checkpoint (default: the newest)")
-    parser.add_argument("--device", default="auto")
-    args = parser.parse_args(argv)
-
+    args = system.run_parser(__doc__).parse_args(argv)
     rescaler.draw(checkpoint.load_run(args.run, hardware.pick_device(args.device)))
 
 
 if __name__ == "__main__":
-    from support import cli
-
-    cli.run(main)
+    system.run(main)

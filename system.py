@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -88,6 +89,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
 
 
+def run_parser(description: str | None) -> argparse.ArgumentParser:
+    """For a command that uses one trained run."""
+    flags = parser(description)
+    flags.add_argument("run", metavar="RUN", nargs="?", help="a run's folder, or a checkpoint (default: the newest)")
+    flags.add_argument("--device", default="auto")
+    return flags
+
+
 def asks_for_extras(parser: argparse.ArgumentParser, argv: list[str] | None) -> bool:
     """Whether a command line has flags that the core's parser lacks, or asks for the list of all flags."""
     wants_help = {"-h", "--help"}.intersection(argv or sys.argv)
@@ -108,6 +117,16 @@ def command(script: str, *args: object, code: Path = HERE) -> str:
     return shlex.join(words)
 
 
+def our_modules() -> dict[str, ModuleType]:
+    """Those that have been imported, by the names that they have in a checkout."""
+    found = {}
+    for path in AS_IMPORTED:
+        name = ".".join(path.relative_to(HERE).with_suffix("").parts).removesuffix(".__init__")
+        if module := sys.modules.get(f"layershuffle.{name}" if INSTALLED else name):
+            found[name] = module
+    return found
+
+
 def stop_signals() -> list[int]:
     """The signals that ask this process to stop. Under nohup, a hang-up is not one of them."""
     if threading.current_thread() is not threading.main_thread():  # no other thread may handle them
@@ -126,11 +145,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
-def say(text: str, end: str = "\n") -> None:
+def say(text: str) -> None:
     """Print, from rank 0 alone under torchrun. Output that cannot be written, as to a closed terminal, stops no run."""
     if os.environ.get("RANK", "0") == "0":
         try:
-            print(printable(text), end=end, flush=True)
+            print(printable(text), flush=True)
         except OSError:
             _discard_output()
 

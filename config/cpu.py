@@ -8,7 +8,7 @@ batch_size = 16
 max_iters = 1500
 warmup_iters = 75
 eval_interval = 300
-eval_tokens = 16_384  # enough to choose a checkpoint and an order; the result is still from all of val
+eval_tokens = 8_192  # enough to choose a checkpoint and an order; the result is still from all of val
 if dataset in ("shakespeare", "pydoc"):  # your own text is used whole
     train_tokens = 50_000
 

@@ -3,7 +3,7 @@
 # Outside that range, and on any GPU, the rule is an extrapolation. docs/recipe.md has the scores.
 import math
 
-from support import ranks
+from hardware import world_size
 
 minutes = minutes or 10
 if dataset == "shakespeare":
@@ -51,7 +51,7 @@ _epochs = min(_affordable_epochs, max_epochs)
 # That is 2,048 tokens for ten minutes and 4,096 for an hour, at 40 GFLOP/s.
 _trained_tokens = _epochs * _text_tokens
 _windows = max(2, round(1.25 * math.sqrt(_trained_tokens) / block_size))
-batch_size = ranks.count() * math.ceil(_windows / ranks.count())  # under torchrun, each rank takes an equal share
+batch_size = world_size() * math.ceil(_windows / world_size())  # under torchrun, each rank takes an equal share
 _steps = _trained_tokens / (batch_size * block_size)
 muon_lr, learning_rate = 0.014, 0.011
 beta2 = 0.997  # most rows of the embeddings get a gradient only now and then, so AdamW needs a long memory

@@ -2,5 +2,5 @@
 train_tokens = 12_500
 max_iters, warmup_iters = 300, 15
 weight_decay, dropout = 5.0, 0.1  # the best of a search; see docs/results.md
-eval_interval, eval_tokens = 15, 16_384  # often enough to catch an early best
+eval_interval, eval_tokens = 15, 8_192  # often enough to catch an early best
 compile = False  # it would take longer than it saves

@@ -1,196 +1,209 @@
-"""A job is one run of train.py, and then any evaluation that its result file lacks. Jobs go on where they stopped."""
+"""A job is one run of train.py, and the evaluation that gives its result file. It is finished once that file exists."""
 
-import functools
 import itertools
 import os
 import queue
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from urllib.parse import quote
 
+import checkpoint
+import dataset
 import programs
-from extras.analysis import records
+import settings
+import source
+import system
+from extras.analysis import records, speed
 from extras.analysis.records import Record
+from extras.analysis.report import ENSEMBLE_OF
+from extras.options import Config
 from extras.recipe.minutes import left_to_the_clock
-from settings import HOW_KEYS, PLACE_KEYS, Config, resolve
-from support import configurator, dataset, files, source
-from support.cli import HERE, SIGNALLED, InputError, say
-from support.journal import DEADLINE
+from extras.training import Training
+from journal import DEADLINE
+from system import InputError, say
 
-_LONGEST_TAG = 120  # characters; it has to fit a file name
-_FLAGS = {"test_bytes": [], "probe": ["--probe"], "ensemble": ["--ensemble"]}  # of --record
+_LONGEST_TAG = 120  # characters; a row's name has to fit in a file's name
+_TIMED_SECONDS = 60  # of training, before the speed is known well enough for a forecast
 
 
-@dataclass
 class Job:
-    name: str  # of its row
-    cfg: Config
-    args: list[str]  # for train.py
-    by_clock: list[str]
-    code: str  # the hash of today's code
-    out: Path
-    wanted: tuple[str, ...] = ()  # of _FLAGS, in its result file; a trial wants none
-    reuse: bool = False  # accept a result that other code trained
+    def __init__(self, args: list[str], seed: object, out: Path, swept: list[str], reuse: bool) -> None:
+        """`args` are config files and flags. With `reuse`, a result that other code trained will do."""
+        self.files, flags = settings.parse_args(args)
+        flags = settings.convert(Config, flags, "the flags")
+        for name in flags.keys() & {"seed", *Config.PLACE}:
+            raise InputError(f"reproduce.py sets {name} itself; see --seeds and --out")
+        self.cfg, _, self.notes = Training.configure(self.files, flags | {"seed": seed})
+        cfg = self.cfg
+        cfg.check()
+        programs.candidates(cfg)  # tries the sampler
+        self.flops_per_step = 0 if cfg.minutes else speed.step_flops(cfg)
+        self.flags = [f"--{name}={value}" for name, value in (flags | {"scale": cfg.scale, "seed": cfg.seed}).items()]
+        self.is_trial, self.reuse = bool(swept), reuse
 
-    @property
-    def label(self) -> str:
-        return f"{self.name}-seed{self.cfg.seed}"
+        # A row is named by its files and the flags that matter. If that is too long, a hash stands for those not swept.
+        tags = {name: quote(f"+{name}={value}", safe="+=") for name, value in sorted(flags.items())}
+        tag = "".join(tags[name] for name in tags if name in swept or name not in (*Config.HOW, "scale"))
+        if len(tag) > _LONGEST_TAG:
+            tag = "".join(tags.pop(name) for name in swept) + f"+{source.short_hash(tags)}"
+        self.name = "-".join(file.stem for file in self.files) + tag
+        self.label = f"{self.name}-seed{cfg.seed}"
 
-    @functools.cached_property
-    def hashes(self) -> Record:
-        """Those that its result file will have."""
-        name, start = self.cfg.dataset, self.cfg.init_from
-        fingerprint = dataset.Dataset(name).fingerprint if dataset.exists(name) else "not prepared"
-        run = {"config": asdict(self.cfg), "by_clock": self.by_clock, "fingerprint": fingerprint, "changes": []}
-        run["fine_tuned_from"] = "" if start == "scratch" else start
-        return {"experiment": records.experiment_hash(run), "code": self.code}
-
-    @property
-    def folder(self) -> Path:
-        """Named by its hashes, so that no other run is ever resumed or trained over."""
-        return Path("runs", self.out.resolve().name, "-".join([self.label, self.cfg.scale, *self.hashes.values()]))
+        # The two hashes that its result file will have. Its folder is named by them, so no other run is ever resumed.
+        fingerprint = dataset.Dataset(cfg.dataset).fingerprint if dataset.exists(cfg.dataset) else ""
+        asked = {"config": vars(cfg), "by_clock": left_to_the_clock(cfg, self.files, flags), "changes": []}
+        asked |= {"fingerprint": fingerprint, "fine_tuned_from": "" if cfg.init_from == "scratch" else cfg.init_from}
+        self.experiment = records.experiment_hash(asked)
+        self.code = source.code_hash(source.gather(self.files), cfg)
+        self.folder = Path("runs", out.resolve().name, f"{self.label}-{cfg.scale}-{self.experiment}-{self.code}")
+        self.results = out / "records" / cfg.scale
 
     def _versions(self) -> dict[Path, list[Record]]:
-        """ROW, ROW~1 and so on, up to the first unused name: this seed's file, and the results of all seeds."""
-        folder, versions = self.out / "records" / self.cfg.scale, {}
+        """For ROW, ROW~1 and so on, up to the first unused name: this seed's file, and the results of all seeds."""
+        versions = {}
         for number in itertools.count():
             row = f"{self.name}~{number}" if number else self.name
-            found = [records.read(path) for path in folder.glob("*.json") if path.stem.rpartition("-seed")[0] == row]
-            versions[folder / f"{row}-seed{self.cfg.seed}.json"] = found
-            if not found:
+            paths = [path for path in self.results.glob("*.json") if path.stem.rpartition("-seed")[0] == row]
+            versions[self.results / f"{row}-seed{self.cfg.seed}.json"] = list(map(records.read, paths))
+            if not paths:
                 break
         return versions
 
-    def place(self, hashes: Record) -> Path:
-        """The result file for a run: in the first version of its row that holds no other kind of run."""
-        versions = self._versions().items()
-        return next(path for path, found in versions if all(records.alike(hashes, other) for other in found))
+    def _is_mine(self, record: Record) -> bool:
+        return (record["experiment"], record["code"]) == (self.experiment, self.code)
 
-    def result(self) -> tuple[Path, Record] | None:
-        """Its result file if it has been trained: by today's code or else, with `reuse`, by the latest other."""
-        mine = [(path, records.read(path)) for path in self._versions() if path.exists()]
-        same = [(path, record) for path, record in mine if record["experiment"] == self.hashes["experiment"]]
-        usable = [(path, record) for path, record in same if record["code"] == self.code]
-        if self.reuse and not usable:
-            usable = same
+    def store(self, record: Record) -> None:
+        """In the first version of its row that holds no other experiment or code."""
+        path = next(path for path, seeds in self._versions().items() if all(map(self._is_mine, seeds)))
+        records.write(path, record)
+
+    def result(self) -> Path | None:
+        """Its result file, if today's code has trained it or else, with `reuse`, the latest of other code."""
+        found = {path: records.read(path) for path in self._versions() if path.exists()}
+        same = [path for path in found if found[path]["experiment"] == self.experiment]
+        usable = [path for path in same if self._is_mine(found[path])] or (same if self.reuse else [])
         return usable[-1] if usable else None
 
-    def stages(self) -> list[str]:
-        """What is left to do."""
-        if found := self.result():
-            if all(part in found[1] for part in self.wanted):
-                return []
-            if Path(found[1]["config"]["out_dir"], "best.pt").exists():
-                return ["evaluate"]
-        return ["train", "evaluate"] if self.wanted else ["train"]
-
     def status(self) -> str:
-        """What is left of an earlier try, or why that cannot be used."""
-        if found := self.result():
-            left = "trained, and yet to be evaluated" if self.stages() else "finished"
-            return left if found[1]["code"] == self.code else f"{left}, by other code"
+        if self.result():
+            return "finished"
         if (self.folder / "ckpt.pt").exists():
             return "to be resumed"
         earlier = [records.read(path)["experiment"] for path in self._versions() if path.exists()]
-        cause = "its code" if self.hashes["experiment"] in earlier else "its config or dataset"
-        return f"again, beside the earlier run, as {cause} changed" if earlier else ""
+        if self.experiment in earlier:
+            return "again, beside the earlier run, as its code changed; --reuse would keep that run"
+        return "again, beside the earlier run, as its config or dataset changed" if earlier else ""
 
-    def mark_if_reused(self) -> None:
-        """Note in its result file whether other code trained it, for the table."""
-        if found := self.result():
-            path, record = found
-            if (reused := record["code"] != self.code) != record.get("reused", False):
-                records.write(path, record | {"reused": reused})
+    def flops_left(self) -> float:
+        rows = checkpoint.read_log(self.folder)
+        return self.flops_per_step * (self.cfg.max_iters - (rows[-1]["step"] if rows else 0))
 
 
-def make(args: list[str], seed: int, out: Path, swept: tuple[str, ...] = ()) -> Job:
-    """The job for config files and flags. Its name is the files' and the flags that matter."""
-    configs, given = configurator.parse_args(Config, args)
-    if taken := given.keys() & {"seed", *PLACE_KEYS}:
-        raise InputError(f"reproduce.py sets {taken.pop()} itself; see --seeds and --out")
-    cfg = resolve(configs, given | {"seed": seed})
-    cfg.check()
-    programs.depths(cfg)  # tries the sampler
-    changes = [f"+{k}={v}" for k, v in sorted(given.items()) if k in swept or k not in (*HOW_KEYS, "scale")]
-    tag = quote("".join(changes), safe="+=")
-    name = "-".join(file.stem for file in configs) + (tag if len(tag) < _LONGEST_TAG else f"+{source.short_hash(tag)}")
-    args = [*args, f"--scale={cfg.scale}", f"--seed={seed}"]
-    return Job(name, cfg, args, left_to_the_clock(cfg, configs, given), source.code_hash(configs, cfg), out)
+def forecast(jobs: list[Job], speed_file: Path) -> str:
+    """How much training is ahead and, once this machine's FLOP/s have been measured, about how long that takes."""
+    flops = sum(job.flops_left() for job in jobs)
+    line = (
+        f"{flops / 1e12:,.3g} TFLOP of training ahead"
+        if flops < 1e15
+        else f"{flops / 1e15:,.1f} PFLOP of training ahead"
+    )
+    if speed_file.exists():
+        minutes = flops / float(speed_file.read_text()) / 60
+        line += ", which takes about " + (f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes")
+        line += " at the speed measured here"
+    else:
+        line += "; the time follows once a run has measured the speed"
+    timed_minutes = sum(job.cfg.minutes for job in jobs)
+    return line + (f"; and {timed_minutes:g} minutes of runs with --minutes" if timed_minutes else "")
 
 
 class Runner:
-    """Runs jobs as subprocesses, one on each device at a time. All training comes before any further evaluation."""
+    """Runs jobs as subprocesses, one on each device at a time."""
 
-    def __init__(self, devices: list[str], threads: int, deadline: float) -> None:
+    def __init__(self, devices: list[str], threads: int, deadline: float, speed_file: Path) -> None:
         """At the deadline, a value of time.time(), train.py saves and stops; nothing else is interrupted."""
-        self.workers, self.deadline = len(devices), deadline
+        self.workers, self.deadline, self.speed_file = len(devices), deadline, speed_file
         self.env = os.environ | {"OMP_NUM_THREADS": str(threads), DEADLINE: str(deadline)}
         self.free_devices: queue.SimpleQueue[str] = queue.SimpleQueue()
         for device in devices:
             self.free_devices.put(device)
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.failures: list[Job] = []
+        self.failures = 0
         self.stopping = False
 
-    def run(self, jobs: list[Job]) -> int:
-        """Returns how many jobs failed."""
-        with ThreadPoolExecutor(max(1, self.workers)) as pool:
+    def run(self, jobs: list[Job]) -> None:
+        self.configs = list(dict.fromkeys(file for job in jobs for file in job.files))
+        self.commit = source.commit()
+        # All jobs run from one copy of the code, so that an edit cannot reach those that are still waiting.
+        with tempfile.TemporaryDirectory() as copy, ThreadPoolExecutor(self.workers) as pool:
+            self.copy = Path(copy)
+            source.write(source.gather(self.configs), self.copy)
             try:
-                list(pool.map(self._train, [job for job in jobs if "train" in job.stages()]))
-                list(pool.map(self._evaluate, [job for job in jobs if job.stages() == ["evaluate"]]))
+                self._watch(jobs, {pool.submit(self._do, job) for job in jobs})
             except BaseException:
                 self.stopping = True
                 if sys.platform != "win32":  # where terminate() would not let them save, and Ctrl-C has reached them
                     for process in self.processes:
                         process.terminate()
                 raise
-        if left := [job for job in jobs if job.stages() and job not in self.failures]:
-            say(f"stopped with {len(left)} runs unfinished; the same command goes on from here")
-        return len(self.failures)
 
-    def _train(self, job: Job) -> None:
-        resume = ["--init_from=resume"] if (job.folder / "ckpt.pt").exists() else []
-        if self._call(job, job.folder, "train.py", *job.args, f"--out_dir={job.folder}", *resume):
-            record: Record = {"command": shlex.join(["python", "train.py", *job.args])} | records.of_run(job.folder)
-            if not records.alike(record, job.hashes):  # so its folder must not keep a name that is made from them
-                record["config"]["out_dir"] = moved = str(files.set_aside(job.folder))
-                say(f"note: the code or config changed while {job.label} waited or trained; its run is now {moved}")
-            records.write(job.place(record), record)
-            say(f"trained  {job.label}: val {record['val_bpb']:.4f} bpb")
+    def _watch(self, jobs: list[Job], running: set) -> None:
+        """Wait for the jobs. After a minute of training, and after each job, say how long the rest will take."""
+        began, flops_then = time.time(), sum(job.flops_left() for job in jobs)
+        announced = False
+        while running:
+            done, running = wait(running, _TIMED_SECONDS, "FIRST_COMPLETED")
+            for future in done:
+                future.result()  # to raise what it raised
+            flops_done = flops_then - sum(job.flops_left() for job in jobs)
+            if flops_done > 0:
+                system.write_atomically(self.speed_file, b"%g" % (flops_done / (time.time() - began)))
+                if running and (done or not announced) and time.time() < self.deadline:
+                    say(forecast([job for job in jobs if not job.result()], self.speed_file))
+                    announced = True
 
-    def _evaluate(self, job: Job) -> None:
-        if found := job.result():
-            path, record = found
-            run, flags = Path(record["config"]["out_dir"]), [flag for part in job.wanted for flag in _FLAGS[part]]
-            if self._call(job, run, "reproduce.py", "--record", run, path, f"--command={record['command']}", *flags):
-                job.mark_if_reused()
-                say(f"finished {job.label}")
-
-    def _call(self, job: Job, folder: Path, script: str, *args: str | Path) -> bool:
-        """Run a script on a free device. Returns whether it ran to its end."""
+    def _do(self, job: Job) -> None:
         # Each worker starts one whatever the time, so that even the shortest call gets somewhere.
         if self.stopping or (time.time() > self.deadline and len(self.processes) >= self.workers):
-            return False
-        device, log = self.free_devices.get(), folder / "output.txt"
+            return
+        device = self.free_devices.get()
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            say(f"started  {job.label} ({script}); output in {log}")
-            with open(log, "ab") as output:
-                command = [sys.executable, HERE / script, *args, f"--device={device}"]
-                self.processes.append(process := subprocess.Popen(command, stdout=output, stderr=output, env=self.env))
-            if self.stopping:  # since the test above
-                process.terminate()
-            status = process.wait()
+            say(f"started  {job.label}; output in {job.folder / 'output.txt'}")
+            files = [self.copy / source.config_name(self.configs, file) for file in job.files]
+            resume = ["--init_from=resume"] if (job.folder / "ckpt.pt").exists() else []
+            if not self._call(
+                job, "train.py", *files, *job.flags, f"--out_dir={job.folder}", *resume, f"--device={device}"
+            ):
+                return
+            measured = self.copy / f"{job.label}.json"
+            extra = ["--trial"] if job.is_trial else ["--ensemble"] if job.files[0].stem == ENSEMBLE_OF else []
+            if self._call(job, "reproduce.py", "--record", job.folder, measured, *extra, f"--device={device}"):
+                record = records.read(measured)
+                arguments = [*map(system.relative, job.files), *job.flags]
+                command = shlex.join(["python", "train.py", *arguments])
+                job.store(record | {"command": command, "arguments": arguments, "commit": self.commit})
+                say(f"finished {job.label}: val {record['val_bpb']:.4f} bpb")
         finally:
             self.free_devices.put(device)
-        was_stopped = self.stopping or (status > SIGNALLED and time.time() > self.deadline)
-        if status and not was_stopped:
+
+    def _call(self, job: Job, script: str, *args: str | Path) -> bool:
+        """Returns whether the script ran to its end."""
+        if self.stopping:
+            return False
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with open(log := job.folder / "output.txt", "ab") as output:
+            command = [sys.executable, self.copy / script, *args]
+            self.processes.append(process := subprocess.Popen(command, stdout=output, stderr=output, env=self.env))
+        if self.stopping:  # since the test above
+            process.terminate()
+        status = process.wait()
+        if status and not (self.stopping or (status > system.SIGNALLED and time.time() > self.deadline)):
             last_line = log.read_text("utf-8", errors="replace").strip().rpartition("\n")[2]
             say(f"FAILED   {job.label} (status {status}): {last_line}")
-            self.failures.append(job)
+            self.failures += 1
         return status == 0

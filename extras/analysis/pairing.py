@@ -45,31 +45,32 @@ def gaps(row: list[Record], other: list[Record], split: str = "val") -> list[flo
     return [a[key] - b[key] for a, b in pairs(row, other) if key in a and key in b]
 
 
-def over_seeds(values: list[float]) -> str:
-    """A 95% t interval for the mean."""
-    if len(values) < 2:
-        return "(one seed)"
-    mean, half = np.mean(values), t_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
-    return f"[{mean - half:+.4f}, {mean + half:+.4f}]"
+def over_seeds(values: list[float]) -> tuple[float, float]:
+    """A 95% t interval for the mean of two or more."""
+    half = t_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
+    return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
-def bootstrap(row: list[Record], other: list[Record], split: str = "val") -> tuple[float, float]:
-    """A 95% interval for the mean gap, from resampling segments of the text. The seeds stay fixed."""
+def over_text(record: Record, same_weights: Record, split: str = "val") -> tuple[float, float]:
+    """A 95% interval for the gap between two ways of using one model, from resampling segments of the text.
+
+    Between two trainings it would mislead, since it often excludes zero when they differ only in their seed.
+    """
     key = f"{split}_stretch_bits"
-    both = [(a, b) for a, b in pairs(row, other) if key in a and key in b]
-    parts = np.mean([np.subtract(a[key], b[key]) / a[f"{split}_bytes"] for a, b in both], axis=0)
+    parts = np.subtract(record[key], same_weights[key]) / record[f"{split}_bytes"]
     resampled = np.random.default_rng(0).choice(parts, (RESAMPLES, len(parts))).sum(axis=1)
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return low, high
+    return tuple(np.quantile(resampled, [0.025, 0.975]))
 
 
-def over_text(row: list[Record], other: list[Record], split: str = "val") -> str:
-    known = any(f"{split}_stretch_bits" in a and f"{split}_stretch_bits" in b for a, b in pairs(row, other))
-    return "[{:+.4f}, {:+.4f}]".format(*bootstrap(row, other, split)) if known else ""
+def show(mean: float, interval: tuple[float, float]) -> str:
+    return "{:+.4f} [{:+.4f}, {:+.4f}]".format(mean, *interval)
 
 
 def gap(row: list[Record], other: list[Record], split: str = "val") -> str:
     """The mean gap with its interval over seeds, or why there is none."""
-    if found := gaps(row, other, split):
-        return f"{np.mean(found):+.4f} {over_seeds(found)}"
+    found = gaps(row, other, split)
+    if found[1:]:
+        return show(float(np.mean(found)), over_seeds(found))
+    if found:
+        return f"{found[0]:+.4f} (one seed)"
     return why_not(row[0], other[0]) or ("" if pairs(row, other) else "not paired: no seed in common")

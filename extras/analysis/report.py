@@ -1,4 +1,4 @@
-"""Tables from the records in OUT/records/SCALE/, written between the markers in OUT/results.md."""
+"""Tables and curves of several runs, and OUT/results.md, which shows those of the result files in OUT/records/."""
 
 import re
 from collections import defaultdict
@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from extras.analysis import figures, pairing, records
+import system
+from extras.analysis import pairing, records
 from extras.analysis.records import Record, Rows
-from support import files
+from journal import save_picture
 
-END = "<!-- end -->"
-SCALES = ("cpu", "full")
+HEADER = "<!-- reproduce.py writes this page, and replaces it each time. -->"
 ENSEMBLE_OF = "shuffle_5m"
 ROWS = {  # in the order in which they run, the most telling first, with the post's val bpb
     "baseline": 1.6054,
@@ -26,24 +26,44 @@ ROWS = {  # in the order in which they run, the most telling first, with the pos
     "shared_ffn": 1.6200,
 }
 
+Line = dict[str, str]  # of a table, by column
 
-def table(lines: list[dict[str, str]], for_terminal: bool = False) -> str:
+
+def table(lines: list[Line], for_terminal: bool = False) -> str:
     """In Markdown, or in aligned columns. A column that is empty in every line is left out."""
     names = dict.fromkeys(name for line in lines for name in line)
     columns = [name for name in names if any(line.get(name) for line in lines)]
-    body = [[line.get(column, "") for column in columns] for line in lines]
-    if not for_terminal:
-        return "\n".join("| " + " | ".join(cells) + " |" for cells in [columns, ["---"] * len(columns), *body])
-    widths = [max(map(len, column)) for column in zip(columns, *body, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in [columns, *body])
+    cells = [columns, *([line.get(column, "") for column in columns] for line in lines)]
+    # A cell may hold a file's name, and that must not start a line, a column or a terminal's command.
+    cells = [[system.printable(cell).replace("\n", r"\n") for cell in row] for row in cells]
+    if for_terminal:
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    cells.insert(1, ["---"] * len(columns))
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in cells)
 
 
-def machines(rows: Rows) -> str:
-    names = defaultdict(list)
-    for name, seeds in rows.items():
-        for machine in sorted({f"{r['hardware']}, torch {r['torch']}" for r in seeds}):
-            names[machine].append(f"`{name}`")
-    return "".join(f"\n\nRun on {machine}: {', '.join(some)}." for machine, some in names.items())
+def quoted(name: str) -> str:
+    """A row's name as Markdown code, in which links and HTML are only text."""
+    return "`" + re.sub(r"[`\\\s]", "_", name) + "`"
+
+
+def curves(runs: list[tuple[str, Record]]) -> Any:
+    """A figure with train and val side by side. Each run has a line, and those with one name share a colour."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    names = list(dict.fromkeys(name for name, _ in runs))
+    for ax, split in zip(figure.subplots(1, 2, sharey=True), ("train", "val"), strict=True):
+        lines = {}
+        for name, record in runs:
+            steps, scores = ([point[key] for point in record["curve"]] for key in ("step", f"{split}_bpb"))
+            (line,) = ax.plot(steps, scores, ".-", color=f"C{names.index(name)}", lw=1.2)
+            lines[system.printable(name).replace("$", r"\$")] = line  # or matplotlib would read it as a formula
+        ax.set(title=f"{split} bits per byte, during training", xlabel="step")
+        ax.legend(lines.values(), lines.keys())
+        ax.grid(alpha=0.25)
+    return figure
 
 
 def minutes(record: Record) -> float:
@@ -53,27 +73,20 @@ def minutes(record: Record) -> float:
 
 def _parts(name: str) -> tuple[str, str, int]:
     """A row's name as its config files, its flags, and its version: loop+dropout=0.1~2."""
-    match = re.fullmatch(r"([^+]*?)(\+.*?)?(?:~(\d+))?\**", name)
+    match = re.fullmatch(r"(?s)([^+]*?)(\+.*?)?(?:~(\d+))?\**", name)
     assert match
     return match[1], match[2] or "", int(match[3] or 0)
-
-
-def _stem(name: str) -> str:
-    return _parts(name)[0]
 
 
 def load(out: Path, scale: str) -> Rows:
     """The post's rows, and then any others. A score is at the post's context and stride wherever there is one."""
     found: Rows = {}
     for name, seeds in records.load(out / "records" / scale).items():
-        found[name] = seeds
-        if mixed := [records.view(r, r["ensemble"]) for r in seeds if "ensemble" in r]:
+        found[name] = seeds = list(map(records.as_post, seeds))
+        if mixed := [records.view(r, r["ensemble"]) | {"single": r} for r in seeds if "ensemble" in r]:
             found[f"ensemble-{name}".replace(f"-{ENSEMBLE_OF}", "")] = mixed
-    if scale == "full":  # this is the post's table, so show what is lacking
-        found |= {name: [] for name in ROWS.keys() - map(_stem, found)}
     place = {name: i for i, name in enumerate(ROWS)}
-    in_order = sorted(found, key=lambda name: place.get(_stem(name), len(place)))
-    return {name: list(map(records.as_post, found[name])) for name in in_order}
+    return {name: found[name] for name in sorted(found, key=lambda name: place.get(_parts(name)[0], len(place)))}
 
 
 def _shared_code(seeds: list[Record]) -> str:
@@ -88,115 +101,87 @@ def _control(name: str, rows: Rows) -> str:
 
     def unlikeness(other: str) -> tuple[int, ...]:
         other_stem, other_flags, other_version = _parts(other)
-        other_code = _shared_code(rows[other]) != _shared_code(rows[name])
         is_twin = (other_stem, other_flags) == twin != (stem, flags)
-        is_plain = (other_stem, other_flags) == ("baseline", "")
+        # The baseline after an edit is compared with the baseline before it.
+        is_edited_baseline = other == name and version > 0
         return (
             not other_stem.startswith("baseline"),
-            other_code,
+            is_edited_baseline,
+            _shared_code(rows[other]) != _shared_code(rows[name]),
             not is_twin,
-            not is_plain,
+            (other_stem, other_flags) != ("baseline", ""),
             abs(other_version - version),
         )
 
-    return min((other for other in rows if rows[other]), key=unlikeness)
+    return min(rows, key=unlikeness)
 
 
-def _gap(name: str, other: str, rows: Rows) -> str:
-    """The paired difference between two rows, or nothing if the other is missing or the same."""
-    if other == name or not rows.get(other):
+def _gap(name: str, rows: Rows) -> str:
+    seeds, control = rows[name], _control(name, rows)
+    if "single" in seeds[0]:  # an ensemble is compared with the same weights in their own order
+        gaps = [record["val_bpb"] - record["single"]["val_bpb"] for record in seeds]
+        interval = pairing.over_seeds(gaps) if gaps[1:] else pairing.over_text(seeds[0], seeds[0]["single"])
+        return (
+            pairing.show(float(np.mean(gaps)), interval) + " from its one order" + ("" if gaps[1:] else ", over text")
+        )
+    if control == name:
         return ""
-    return pairing.gap(rows[name], rows[other]) + ("" if other == "baseline" else f" from `{other}`")
+    return pairing.gap(seeds, rows[control]) + ("" if control == "baseline" else f" from {quoted(control)}")
 
 
-def cells(name: str, rows: Rows) -> dict[str, str]:
-    seeds, (stem, flags, version) = rows[name], _parts(name)
-    post = ROWS.get(stem) if all(map(records.is_as_post, seeds)) else None
-    if not seeds:
-        return {"row": f"`{name}`", "val bpb": "not run", "the post's val": f"{post:.4f}" if post else ""}
-    first, control = seeds[0], _control(name, rows)
+def cells(name: str, rows: Rows) -> Line:
+    seeds, first = rows[name], rows[name][0]
+    post = ROWS.get(_parts(name)[0]) if all(map(records.is_as_post, seeds)) else None
     depths = "/".join(str(len(record["order"])) for record in seeds)
-    previous = stem + flags + (f"~{version - 1}" if version > 1 else "")
     return {
-        "row": f"`{name}`" + (" †" if any(record.get("reused") for record in seeds) else ""),
-        "code": _shared_code(seeds) if len({_shared_code(row) for row in rows.values() if row} - {""}) > 1 else "",
+        "row": quoted(name) + (" †" if any(record.get("reused") for record in seeds) else ""),
+        "code": _shared_code(seeds) if len(set(map(_shared_code, rows.values())) - {""}) > 1 else "",
         "seeds": str(len(seeds)),
         "parameters": f"{first['parameters']:,}",
         "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}",
-        "minutes": f"{np.mean([minutes(record) for record in seeds]):.1f}",
+        "minutes": f"{np.mean(list(map(minutes, seeds))):.1f}",
         "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
         "context, stride": f"{first['context']}, {first['stride']}",
         **{f"{split} bpb": pairing.mean_and_spread(seeds, f"{split}_bpb") for split in ("train", "val", "test")},
         "val, net alone": pairing.mean_and_spread(seeds, "val_net_bpb") if "val_net_bpb" in first else "",
-        "val − baseline [95%]": _gap(name, control, rows),
-        "95% over text": pairing.over_text(seeds, rows[control]) if control != name else "",
-        "val − previous version": _gap(name, previous, rows),
+        "val − baseline [95%]": _gap(name, rows),
         "the post's val": f"{post:.4f}" if post else "",
-        "val − the post's": f"{np.mean([record['val_bpb'] for record in seeds]) - post:+.4f}" if post else "",
     }
 
 
-def blocks(out: Path) -> dict[str, str]:
-    """The text that belongs between each pair of markers."""
-    found = {}
-    for scale in SCALES:
-        rows = load(out, scale)
-        lines = [cells(name, rows) for name in rows]
-        columns = {name: "" for line in sorted(lines, key=len, reverse=True) for name in line}  # as in a full row
-        text = table([columns | line for line in lines])
-        if "†" in text:
-            text += "\n\n† Kept by `--reuse`, although the code has changed since it was trained."
-        if any(line.get("code") for line in lines):
-            text += "\n\n**The rows were trained by different code.** `compare.py` on their result files shows how."
-        found[f"table {scale}"] = text + machines(rows) if rows else f"Scale {scale}: not run."
-        found[f"figures {scale}"] = "\n\n".join(f"![{n}](figures/{scale}-{n}.png)" for n in figures.plan(rows))
-    return found
+def summary(rows: Rows) -> str:
+    """The table of one scale's rows, with its footnotes."""
+    lines = [cells(name, rows) for name in rows]
+    parts = [table(lines)]
+    if "†" in parts[0]:
+        parts.append("† Kept by `--reuse`, although the code has changed since it was trained.")
+    if lines[0]["code"]:
+        parts.append("**The rows were trained by different code.** `compare.py` on their result files shows how.")
+    machines = defaultdict(list)
+    for name, seeds in rows.items():
+        for machine in sorted({f"{record['hardware']}, torch {record['torch']}" for record in seeds}):
+            machines[machine].append(system.printable(quoted(name)))
+    return "\n\n".join(parts + [f"Run on {machine}: {', '.join(names)}." for machine, names in machines.items()])
 
 
-def fill(page: str, found: dict[str, str]) -> str:
-    for name, text in found.items():
-        before, start, rest = page.partition(f"<!-- {name} -->")
-        if start:
-            page = f"{before}{start}\n{text}\n{END}{rest.split(END, 1)[-1]}"
-    return page
-
-
-def refuse_foreign(out: Path) -> None:
-    if (page := out / "results.md").exists() and b"<!-- table cpu -->" not in page.read_bytes():
-        raise files.not_ours(page, "give another --out")
+def make_room(out: Path) -> None:
+    page = out / "results.md"
+    content = page.read_bytes() if page.exists() else HEADER.encode()
+    if b"<!-- table cpu -->" in content:  # a release once wrote only between such markers, and kept the user's notes
+        page.rename(system.unused_name(out / "results.md.old"))
+    elif HEADER.encode() not in content:
+        raise system.not_ours(page, "give another --out")
 
 
 def write(out: Path) -> None:
-    refuse_foreign(out)
-    found, page = blocks(out), out / "results.md"
-    sections = (f"\n## Scale: {s}\n\n<!-- table {s} -->{END}\n\n<!-- figures {s} -->{END}\n" for s in SCALES)
-    text = page.read_text("utf-8") if page.exists() else "# Results\n" + "".join(sections)
-    files.write_atomically(page, fill(text, found).encode())
-    for scale in SCALES:
-        if any((rows := load(out, scale)).values()):
-            print(f"\nScale: {scale}\n\n{found[f'table {scale}']}\n")
-            figures.draw(rows, out / "figures", scale)
-    print(f"wrote {page}, and its figures in {out / 'figures'}")
-
-
-def benchmark(result: dict[str, Any]) -> str:
-    lines = [
-        {name: row[name] for name in ("scale", "program", "path")}
-        | {
-            "batch": str(row["batch_size"]),
-            "tokens/s": f"{row['tokens_per_s']:,.0f}",
-            "ratio": f"{row['ratio']:.2f}",
-            "of matmul peak": f"{row['share_of_peak']:.0%}",
-            "peak memory": f"{row['peak_memory_gb']:.2f} GB" if row["peak_memory_gb"] else "not measured",
-            "start-up": f"{row['startup_s']:.0f} s",
-        }
-        for row in result["rows"]
-    ]
-    peak = f"matmul peak {result['matmul_peak_gflops']:,.0f} GFLOP/s"
-    text = f"{table(lines)}\n\n{result['hardware']}; {peak}; torch {result['torch']}."
-    if "speedup" in result:
-        text += (
-            f"\nAt scale {result['scale']}, shuffle's speedup is {result['speedup']:.2f}, "
-            f"and the rescaler adds {result['rescaler_overhead']:.0%} to a step of the baseline."
-        )
-    return text
+    make_room(out)
+    page = f"{HEADER}\n# Results\n"
+    for scale in "cpu", "full":
+        if rows := load(out, scale):
+            section, picture = f"\n## Scale: {scale}\n\n{summary(rows)}\n", f"figures/{scale}-curves.png"
+            system.say(section)
+            page += f"{section}\n![curves]({picture})\n"
+            trained = [(name, record) for name, seeds in rows.items() for record in seeds if "single" not in record]
+            save_picture(curves(trained), out / picture)
+    system.write_atomically(out / "results.md", page.encode())
+    system.say(f"wrote {out / 'results.md'}")

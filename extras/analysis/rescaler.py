@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from checkpoint import Run
+from dataset import random_windows
 from extras.analysis.views import picture_path
+from journal import save_picture
 from model import GPT
 from settings import Config
 from spectral import MIN_BAND, Rescaler, branch_inputs, watch
-from support import files
-from support.dataset import random_windows
+from system import say
 
 _SAMPLE_TOKENS = 4096
 
@@ -23,12 +24,12 @@ _SAMPLE_TOKENS = 4096
 def draw(run: Run) -> None:
     tokens, T = run.dataset().tokens("train"), run.cfg.block_size
     rows = random_windows(tokens, T + 1, max(1, _SAMPLE_TOKENS // T), np.random.default_rng(0))
-    idx = torch.from_numpy(rows[:, :-1]).to(run.model.wte.weight.device)
+    idx = run.model.as_tensor(rows[:, :-1])
     switches, maps = picture_path(run, "switches"), picture_path(run, "maps")
     torch.manual_seed(0)
     draw_switches(run.model, idx, run.order, switches)
     draw_maps(run.model, idx, run.order, run.cfg, maps)
-    print(f"wrote {switches} and {maps}")
+    say(f"wrote {switches} and {maps}")
 
 
 @torch.no_grad()
@@ -65,7 +66,7 @@ def draw_switches(model: GPT, idx: Tensor, order: Sequence[int], path: Path) -> 
     figure.suptitle(f"Neuron switches in the whole model ({len(order)} block passes)", x=0.06, ha="left")
     figure.supxlabel("the last token's embedding, in standard deviations from the mean")
     figure.supylabel("switches per standard deviation")
-    files.save_picture(figure, path)
+    save_picture(figure, path)
 
 
 @torch.no_grad()
@@ -93,4 +94,4 @@ def draw_maps(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, path: 
     learned = "the map learned from it" if cfg.spectral else "the map it would give (this run has no rescaler)"
     figure.suptitle(f"Switch density, and {learned}; one line per direction")
     figure.supxlabel("input, from the data's 1st percentile (0) to its 99th (1)")
-    files.save_picture(figure, path)
+    save_picture(figure, path)

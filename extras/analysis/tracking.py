@@ -1,29 +1,28 @@
 """Weights & Biases, for the option wandb_log. It gets the config and the rows of log.csv, and no text."""
 
 import uuid
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from settings import Config
-from support.cli import InputError
-from support.journal import Stats
+from checkpoint import Stored
+from extras.options import Config
+from system import InputError
 
 
-def start(cfg: Config, stats: Stats) -> Any:
+def start(cfg: Config, stats: Stored) -> Any:
     """The run there, as a context manager. A resumed run goes on under the same id."""
     try:
         import wandb
     except ImportError:
         raise InputError("wandb_log needs a package that is optional; run: pip install wandb") from None
-    stats.wandb_id = stats.wandb_id or uuid.uuid4().hex[:8]
+    stats["wandb_id"] = stats.get("wandb_id") or uuid.uuid4().hex[:8]
     try:
         return wandb.init(
             project=cfg.wandb_project,
             name=cfg.wandb_run_name or Path(cfg.out_dir).name,
-            id=stats.wandb_id,
+            id=stats["wandb_id"],
             resume="allow",
-            config=asdict(cfg),
+            config=vars(cfg),
             settings=wandb.Settings(console="off"),  # the console shows a sample, which may quote the training text
         )
     except wandb.Error as error:

@@ -12,22 +12,23 @@ import numpy as np
 
 import programs
 from checkpoint import Run
-from support.cli import CONTROL
-from support.files import save_picture
-from support.tokenizer import Tokenizer
+from dataset import Tokenizer
+from journal import save_picture
+from programs import Order
+from system import printable, say, warn
 
 SHADES = (231, 230, 229, 222, 216, 210, 203)  # of a terminal's 256 colours, from white to red
 BITS_PER_SHADE = 2
 
 
-def explain(run: Run, text: str | None, order: str | None, split: str, title: str, as_json: bool) -> None:
+def explain(run: Run, text: str | None, order: Order, split: str, title: str, as_json: bool) -> None:
     """All of evaluate.py --explain."""
     probe = run.explain(text, order, split)
-    how = f"static, stride {probe['stride']}, order {programs.show(run.pick(order))}"
+    how = f"static, stride {probe['stride']}, order {programs.show(order, run.cfg.n_layer)}"
     heading = f"{title}, {probe['tokens']:,} tokens of it: {probe['own_order']:.4f} bpb ({how})"
-    print(json.dumps(probe) if as_json else "\n".join([heading, *lines(probe)]))
+    say(json.dumps(probe) if as_json else "\n".join([heading, *lines(probe)]))
     draw(probe, picture := picture_path(run, "explain"))
-    print(f"the picture is {picture}", file=sys.stderr)
+    warn(f"the picture is {picture}")
 
 
 def picture_path(run: Run, name: str) -> Path:
@@ -113,7 +114,7 @@ def marked_up(pieces: list[tuple[str, float]]) -> str:
     """The text, with the bits after each token. On a terminal, the costlier ones are redder."""
     coloured, parts = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), []
     for text, bits in pieces:
-        text = CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        text = printable(text)
         word, cost = text.rstrip("\n"), f"[{bits:.1f}]"
         line_ends = text[len(word) :]
         if coloured:

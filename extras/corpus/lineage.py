@@ -1,31 +1,22 @@
 """What a run and the runs before it have trained on, so that none of it is taken for held-out text.
 
-A checkpoint lists those texts, and their tokens are kept under data/.trained/ (see stored.keep_text).
+A checkpoint lists those texts, and their tokens are kept under data/.trained/ (see checkpoint.keep_text).
 """
 
-from __future__ import annotations
-
 import contextlib
-import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+import checkpoint
+import dataset
+from checkpoint import TRAINED, Run, Stored
+from dataset import Tokenizer
 from extras.corpus import seen, splitting
 from extras.corpus.seen import History
-from support import dataset, stored
-from support.cli import InputError, command, say
-from support.migrate import Stored
-from support.tokenizer import Tokenizer
-from support.validation import Validation
-
-if TYPE_CHECKING:
-    from checkpoint import Run
-    from support.journal import Stats
-    from train import Training
+from system import InputError, command, warn
 
 _CHUNK = 2**20  # tokens
 
@@ -35,7 +26,7 @@ def arrays(text: Stored, roots: list[Path]) -> dict[str, np.ndarray]:
     found = dict(text.get("arrays", {}))
     for root in roots if "file" in text else []:
         with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
-            with np.load(root / stored.TRAINED / Path(text["file"]).name) as kept:
+            with np.load(root / TRAINED / Path(text["file"]).name) as kept:
                 found = dict(kept)
                 break
     if "tokens" not in found and "dataset" in text:
@@ -47,7 +38,7 @@ def arrays(text: Stored, roots: list[Path]) -> dict[str, np.ndarray]:
 
 def how_to_restore(text: Stored, run: Path) -> str:
     again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", text["dataset"], "--tokenizer_from", run)
-    copy = f"copy data/{stored.TRAINED}/{text['file']} here from where it was trained, or " if "file" in text else ""
+    copy = f"copy data/{TRAINED}/{text['file']} here from where it was trained, or " if "file" in text else ""
     return f"{copy}prepare the same text again: {again} (a built-in text takes only --dataset)"
 
 
@@ -56,9 +47,9 @@ def _found(texts: list[Stored], roots: list[Path], descendants: tuple[str, ...] 
     found = []
     for text in texts:
         run = text.get("run", "")
-        if run and run not in descendants and stored.is_checkpoint(path := stored.locate(run)):
-            state = stored.read(path, strict=False)
-            earlier = _found(state["texts"], stored.data_roots(path, state), (*descendants, run))
+        if run and run not in descendants and checkpoint.is_checkpoint(path := checkpoint.locate(run)):
+            state = checkpoint.read(path)
+            earlier = _found(state["texts"], checkpoint.data_roots(path, state), (*descendants, run))
             found += [other | {"counted": False} for other in earlier]
         elif loaded := arrays(text, roots):
             found.append(text | {"arrays": loaded, "counted": text["counted"] and "tokens" in loaded})
@@ -67,60 +58,42 @@ def _found(texts: list[Stored], roots: list[Path], descendants: tuple[str, ...] 
     return found
 
 
-def _history(texts: list[Stored], tokenizer: Tokenizer, name: object) -> History:
-    """The hashes of what _found gave."""
+def _history(state: Stored, path: Path) -> History:
+    """The hashes of all that a checkpoint has trained on. This says so if some of that cannot be found."""
     hashes, unread = [], []
-    for text in texts:
+    for text in _found(state["texts"], checkpoint.data_roots(path, state)):
         if "arrays" not in text:
-            unread.append(text.get("run") or f"{name} ({text['dataset']})")
+            unread.append(text.get("run") or f"{path} ({text['dataset']})")
         elif "hashes" in text["arrays"]:
             hashes.append(text["arrays"]["hashes"])
         else:
-            hashes.append(seen.remember(decode_lines(tokenizer, text["arrays"]["tokens"])))
+            hashes.append(seen.remember(decode_lines(Tokenizer(state["tokenizer"]), text["arrays"]["tokens"])))
+    if unread:
+        warn(f"note: the training text of {', '.join(unread)} was not found, so overlap with it could not be checked")
     return History(seen.union(hashes), unread)
 
 
 def of_run(run: str) -> History:
-    state = stored.read(path := stored.locate(run), strict=False)
-    return _history(_found(state["texts"], stored.data_roots(path, state)), Tokenizer(state["tokenizer"]), run)
-
-
-def _unchecked(history: History) -> str:
-    return f"the training text of {', '.join(history.unread)} was not found, so overlap with it could not be checked"
+    return _history(checkpoint.read(path := checkpoint.locate(run)), path)
 
 
 def report_overlap(runs: list[Run], texts: dict[str, str]) -> float | None:
     """Say how much of these texts the runs trained on. Returns that share, or None if it is not known."""
-    found = [_history(_found(run.texts, run.roots), run.tokenizer, run.path) for run in runs]
-    history = History(seen.union(each.hashes for each in found), [name for each in found for name in each.unread])
-    share = float(seen.share(history.hashes, list(texts.items())))
-    if share or not history.unread:
-        warning = ", so this score is better than it would be on new text" if share > 0.1 else ""
-        print(f"{share:.0%} of this text is also in the model's training text{warning}", file=sys.stderr)
-    if history.unread:
-        print(f"note: {_unchecked(history)}", file=sys.stderr)
-    return None if history.unread else share
+    hashes, unread = zip(*(_history(run.facts, run.path) for run in runs), strict=True)
+    share = float(seen.share(seen.union(hashes), list(texts.items())))
+    if share or not any(unread):
+        caveat = ", so this score is better than it would be on new text" if share > 0.1 else ""
+        warn(f"{share:.0%} of this text is also in the model's training text{caveat}")
+    return None if any(unread) else share
 
 
-def start_fine_tuning(training: Training, saved: Stored, stats: Stats) -> list[Stored]:
-    """Take a checkpoint's weights, provided that it has not trained on the held-out text. Returns its texts."""
-    cfg, data, parent = training.cfg, training.data, training.cfg.init_from
-    stored.is_finished(path := stored.locate(parent), saved)
-    stored.load_weights(training.model, saved, path)
-    stored.load_for_evaluation(training.ema, saved, path)
-
-    texts = _found(saved["texts"], stored.data_roots(path, saved))
+def inherit(saved: Stored, path: Path, data: dataset.Dataset, parent: str) -> list[Stored]:
+    """The texts of a checkpoint that is to be fine-tuned on `data`, provided that none of them is held out there."""
     if data.fingerprint != saved["fingerprint"]:
-        history = _history(texts, data.tokenizer, parent)
         held_out = [work for split in ("val", "test") if data.meta[f"{split}_tokens"] for work in works(data, split)]
         remedy = f"run prepare.py for {data.name} again with --tokenizer_from {parent}"
-        splitting.refuse_known(held_out, history.hashes, parent, remedy)
-        if history.unread:
-            say(f"note: {_unchecked(history)}")
-
-    before = Validation(cfg, data, saved["order"]).final(training.ema, saved["order"])
-    stats.fine_tuned_from, stats.parent = parent, {"order": saved["order"], "val_bpb": before["val_bpb"]}
-    return texts
+        splitting.refuse_known(held_out, _history(saved, path).hashes, parent, remedy)
+    return _found(saved["texts"], checkpoint.data_roots(path, saved))
 
 
 def works(data: dataset.Dataset, split: str) -> dataset.Works:

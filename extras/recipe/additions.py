@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support.kernels import attend, dropout, soft_cap
+from model import attend, dropout, soft_cap
 
 _FADING_POWER, _FADING_RANGE = 0.3, 0.2  # votes fade as distance ** -power; each query moves the power in this unit
 _FADING_START = 8  # added to the distance, so that the nearest tokens do not take all

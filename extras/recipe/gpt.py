@@ -5,18 +5,14 @@ Each method calls the one that it overrides, with any arguments that you have ad
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from extras.recipe import additions, reuse
 from extras.recipe.ngram import Ngram
 from model import GPT
-from programs import Order
-from support.scoring import Span
 
 
 class RecipeGPT(GPT):
@@ -41,16 +37,16 @@ class RecipeGPT(GPT):
                     block.mlp_norm.register_forward_hook(block.mlp_mix.after)
                 else:
                     block.mlp.register_forward_pre_hook(block.mlp_mix.before)
-        self.ngram: Ngram | None = None  # ngram.mix_in gives one to a model that is evaluated; training never uses it
+        self.ngram: Ngram | None = None  # RecipeRun gives one to a model that is evaluated; training never uses it
         self.kept: reuse.Kept | None = None  # set only during a call that reuses states
-        self.net_beside = False
+        self.output = "mixture"  # see giving()
 
     def forward(self, idx: Tensor, targets: Tensor | None = None, *args: Any, **options: Any) -> Any:
         logits, loss = super().forward(idx, targets, *args, **options)
-        if self.ngram is None or self.training:
+        if self.ngram is None or self.training or self.output == "net":
             return logits, loss
         mixed = self.ngram(logits, torch.atleast_2d(idx))
-        if self.net_beside:
+        if self.output == "both":
             return torch.stack([mixed, logits], dim=2), None
         return mixed, None if targets is None else self.loss(mixed, torch.atleast_2d(targets))
 
@@ -65,21 +61,8 @@ class RecipeGPT(GPT):
         logits = super().predict(x[:, -last:], idx[:, -last:], *args, **options)
         return self.pointer.add_votes(logits, self.norm(x), idx) if self.pointer else logits
 
-    # Evaluation and sampling call the methods below on any model that has them.
-
-    def with_net_beside(self) -> "RecipeGPT":
-        """This model, with logits (B, T, 2, vocab_size): those of the mixture, and those of the net alone."""
+    def giving(self, output: str) -> "RecipeGPT":
+        """This model, with the logits of the "net" alone, or "both": the mixture's and the net's, stacked on axis 2."""
         view = copy.copy(self)
-        view.net_beside = True
+        view.output = output
         return view
-
-    def can_reuse_states(self, order: Order) -> bool:
-        return reuse.holds(self, order)
-
-    def predict_reusing_states(
-        self, tokens: np.ndarray, order: Order, spans: list[Span], context: int
-    ) -> Iterator | None:
-        return reuse.predictions(self, tokens, order, spans, context)
-
-    def sample_reusing_states(self, order: Order, break_loops: bool) -> Callable[[list[int], Tensor], Tensor]:
-        return reuse.sampler(self, order, break_loops)

@@ -1,6 +1,5 @@
 """An interpolated Kneser-Ney n-gram of the training text, which the option `ngram` mixes into a model's predictions."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
+from checkpoint import Stored
+from dataset import spread
 from extras.corpus import lineage
-from support.dataset import spread
-from support.migrate import Stored
+from system import warn
 
 _MOST_TOKENS = 2**21  # that are counted of each text, from across it
 _LEAST_DISCOUNT = 0.1  # so that no token is ruled out
@@ -21,21 +21,19 @@ _BITS = 16  # of a token. An n-gram is one uint64 that ends in its last token, s
 _NO_CONTEXT = 2**62  # above any real one
 
 
-def mix_in(model: Any, texts: list[Stored], roots: list[Path], name: Path) -> bool:
-    """Give the model the n-gram of the texts that it trained on. If one cannot be found, say so, and give it none."""
+def count(config: Any, texts: list[Stored], roots: list[Path], name: Path) -> "Ngram | None":
+    """The n-gram of the texts that a model trained on. If one of them cannot be found, this says so and gives none."""
     counted = []
-    for text in (text for text in texts if text.get("counted")):
-        if (tokens := lineage.arrays(text, roots).get("tokens")) is None:
-            print(
-                f"note: {name} is used with its net alone. Its n-gram is counted from the training text, which a "
-                f"checkpoint does not hold. To get the n-gram back, {lineage.how_to_restore(text, name)}",
-                file=sys.stderr,
-            )
-            model.ngram = None
-            return False
-        counted.append(tokens)
-    model.ngram = Ngram(model.config.vocab_size, model.config.ngram, counted).to(model.wte.weight.device)
-    return True
+    for text in texts:
+        if text.get("counted"):
+            counted.append(lineage.arrays(text, roots).get("tokens"))
+            if counted[-1] is None:
+                warn(
+                    f"note: {name} is used with its net alone. Its n-gram is counted from the training text, which a "
+                    f"checkpoint does not hold. To get the n-gram back, {lineage.how_to_restore(text, name)}"
+                )
+                return None
+    return Ngram(config.vocab_size, config.ngram, counted)
 
 
 def _pack(tokens: np.ndarray, n: int) -> np.ndarray:
@@ -96,7 +94,7 @@ class Level(nn.Module):
 class Ngram(nn.Module):
     unigram: Tensor
 
-    def __init__(self, vocab_size: int, share: float, texts: list[np.ndarray], n: int = 4) -> None:
+    def __init__(self, vocab_size: int, share: float, texts: list[Any], n: int = 4) -> None:
         super().__init__()
         self.share = share
         self.tokens, *earlier = (spread(text, _MOST_TOKENS) for text in reversed(texts))

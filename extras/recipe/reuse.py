@@ -5,15 +5,18 @@ earlier states are kept, for the pointer. An edit to the model may break this, s
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from support import cli
-from support.scoring import Span
+import evaluate
+import system
+from evaluate import Predictions, Span
+from programs import Order
+from sample import Predictor
 
 _TRIED_TOKENS = 8
 _ROUNDING = 1e-2  # by which a logit may differ when it is computed in other shapes; TF32 alone accounts for 2e-3
@@ -99,36 +102,42 @@ def widened(spans: list[Span], context: int, block_size: int) -> list[Span]:
     return [(max(0, end - 1 - context), first, end) for _, first, end in spans]
 
 
-def predictions(
-    model: Any, tokens: np.ndarray, order: Sequence[int] | None, spans: list[Span], context: int
-) -> Iterator[tuple[Tensor, Tensor]] | None:
-    """Each window's logits and targets, with each state computed once. None where that is slower, or not valid."""
-    config, device = model.config, model.wte.weight.device
+def check_window(model: Any, order: Order, stride: int, context: int) -> None:
+    block_size = model.config.block_size
+    if stride > min(context, block_size):
+        raise system.InputError(f"the stride must be at most the context of {context}, and block_size={block_size}")
+    if context > block_size and not (holds(model, order) and model.pointer):
+        raise system.InputError(
+            f"only a pointer that can reuse its states sees beyond {block_size} tokens; lower the context"
+        )
+
+
+def predictions(model: Any, tokens: np.ndarray, order: Order, spans: list[Span], context: int) -> Predictions:
+    """As evaluate.predict_in_batches, but with each state computed once, where that is needed or is faster."""
+    config = model.config
     beyond = context > config.block_size
-    if beyond:
-        wanted = model.pointer is not None
-    else:  # under a window, a CPU gains more by skipping the overlap than by batching
-        stride = spans[1][0] if len(spans) > _FEW_WINDOWS else 0
-        wanted = device.type == "cpu" and config.window and max(config.window, _SHORT_STRIDE) < stride < context
-    if not (wanted and holds(model, order)):
-        return None
+    # Under an attention window, a CPU gains more by skipping the overlap than by batching.
+    stride = spans[1][0] if len(spans) > _FEW_WINDOWS else 0
+    faster = next(model.parameters()).is_cpu and config.window and max(config.window, _SHORT_STRIDE) < stride < context
+    if not (beyond or (faster and holds(model, order))):
+        yield from evaluate.predict_in_batches(model, tokens, order, spans)
+        return
     last_logits = _reusing(model, order, forget=not beyond)
-    text = torch.from_numpy(tokens.astype(np.int64)).to(device)
-    return (
-        (last_logits(text[None, start : end - 1], end - first), text[first:end])
-        for start, first, end in cli.progress(widened(spans, context, config.block_size), "evaluating")
-    )
+    for start, first, end in system.progress(widened(spans, context, config.block_size), "evaluating"):
+        window = model.as_tensor(tokens[start:end])
+        yield last_logits(window[None, :-1], end - first), window[first - start :]
 
 
-def sampler(model: Any, order: Sequence[int] | None, break_loops: bool) -> Callable[[list[int], Tensor], Tensor]:
-    """From all tokens so far, and the last block_size of them as a tensor, to the logits of the new ones."""
+def predictor(model: Any, order: Order, break_loops: bool) -> Predictor:
+    """For sampling. Each call's tokens go on from those of the call before."""
     last_logits, read = reader(model, order, forget=True), 0
 
-    def logits(tokens: list[int], idx: Tensor) -> Tensor:
+    def logits(tokens: list[int]) -> Tensor:
         nonlocal read
+        idx = model.as_tensor([tokens[-model.config.block_size :]])
         new, read = min(len(tokens) - read, idx.size(1)), len(tokens)
         with _without_votes(model, idx, _looping(tokens) if break_loops else []):
-            return last_logits(idx, new)
+            return last_logits(idx, new)[-1]
 
     return logits
 

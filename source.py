@@ -1,0 +1,146 @@
+"""The code that trains a run: its copy in RUN/source/, its hash, and a check that it is what Python is running."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import programs
+import system
+from settings import Config
+from system import HERE, InputError
+
+_LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal".split()
+# These cannot change what is trained. (The code in a config file can, and is hashed apart.)
+_BYSTANDERS = "config/", "extras/analysis/", "extras/corpus/", "compare.py", "reproduce.py", "bench.py"
+_RELOADABLE = "model", "train", "programs"  # other files import names from the rest of ours, so those need a restart
+_PACKAGE = b"from " + b"layershuffle"  # in two parts, so that _read leaves this line alone
+_IMPORTS = re.compile(rb"(?m)^[^#\n]*\bimport ")
+
+Source = dict[str, bytes]  # each file's content, by its path in the copy
+
+# For each module of ours or the user's: the __spec__ that it had when it was last seen, and its file's bytes then.
+_seen = {
+    module: (module.__spec__, system.AS_IMPORTED[Path(inspect.getfile(module)).resolve()])
+    for module in system.our_modules().values()
+}
+
+
+def _read(path: Path) -> bytes:
+    """Undo what setup.py does to the imports, so that a copy of an installed package runs on its own."""
+    return path.read_bytes().replace(_PACKAGE + b" import ", b"import ").replace(_PACKAGE + b".", b"from ")
+
+
+def _ours() -> Source:
+    paths = [HERE / f"{name}.py" for name in [*_LIBRARY, *system.COMMANDS, "config/cpu"]]
+    paths += HERE.glob("extras/**/*.py")
+    return {path.relative_to(HERE).as_posix(): _read(path) for path in paths if path.exists()}
+
+
+def config_name(configs: list[Path], path: Path) -> str:
+    """Where a config file goes in the copy. It gets a number if another file has its name."""
+    namesakes = {other.resolve() for other in [HERE / "config/cpu.py", *configs] if other.name == path.name}
+    return f"config/{configs.index(path)}-{path.name}" if len(namesakes) > 1 else f"config/{path.name}"
+
+
+def gather(configs: list[Path]) -> Source:
+    """Our scripts, these config files, and any modules of the user's that they have imported from nearby."""
+    code = _ours() | {config_name(configs, path): _read(path) for path in configs}
+    for name, module in system.our_modules().items():
+        if f"{name.replace('.', '/')}.py" in code:
+            _refuse_stale(module, name in _RELOADABLE)
+    roots = [HERE, Path.cwd(), *(path.resolve().parent for path in configs)]
+    # Python lists a module once it has run, and so after the modules that it imports.
+    for name, module in reversed(sys.modules.copy().items()):
+        file = getattr(module, "__dict__", {}).get("__file__", "")
+        stem = name.replace(".", "/")
+        for place in {f"{stem}.py", f"{stem}/__init__.py"} - code.keys():
+            is_nearby = any(file == f"{root}/{place}".replace("/", os.sep) for root in roots)
+            statement = rf"(from|import) [\w., ]*\b{name.partition('.')[0]}\b".encode()
+            if is_nearby and re.search(statement, b"\n".join(code.values())):
+                _refuse_stale(module, True)
+                code[place] = _read(Path(file))
+    return code
+
+
+def _refuse_stale(module: ModuleType, reloadable: bool) -> None:
+    """A notebook goes on running a module as it was imported, whatever is in its file by now."""
+    path = Path(inspect.getfile(module)).resolve()
+    now = path.read_bytes()
+    spec, then = _seen.setdefault(module, (module.__spec__, system.AS_IMPORTED.get(path, now)))
+    if now != then:
+        # Reloading gives a module a new __spec__. It also writes its bytecode, so a file newer than that came later.
+        bytecode = Path(importlib.util.cache_from_source(str(path)))
+        edited_again = (
+            not sys.dont_write_bytecode and bytecode.exists() and bytecode.stat().st_mtime < path.stat().st_mtime
+        )
+        if module.__spec__ is spec or edited_again or not reloadable:
+            remedy = f"call importlib.reload({path.stem})" if reloadable else "restart Python"
+            raise InputError(f"{path.name} has changed since Python imported it; {remedy}")
+    _seen[module] = module.__spec__, now
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+
+@functools.cache
+def digest(content: bytes) -> str:
+    """A hash of a file that its comments and layout do not change."""
+    try:
+        return short_hash(ast.unparse(ast.parse(content)))
+    except (SyntaxError, ValueError):  # it is still being edited
+        return short_hash(content)
+
+
+def for_training(code: Source) -> dict[str, str]:
+    """The digest of each file that takes part in training."""
+    return {name: digest(content) for name, content in code.items() if not name.startswith(_BYSTANDERS)}
+
+
+def code_hash(code: Source, cfg: Config) -> str:
+    """Of our files and then, after a +, of any code of the user's own."""
+    digests, ours = for_training(code), _ours()
+    own: list[object] = [digests.pop(name) for name in sorted(digests.keys() - ours)]
+    # A config file that imports nothing can only set options, and those are compared by their values.
+    own += [digest(content) for name, content in code.items() if "config/" in name and _IMPORTS.search(content)]
+    if programs.SAMPLERS[cfg.program].__module__ == "__main__":  # as in a notebook, so its orders stand in for its code
+        own += programs.ensemble(cfg, 50)
+    return short_hash(sorted(digests.items())) + (f"+{short_hash(own)}" if own else "")
+
+
+def write(code: Source, folder: Path) -> None:
+    for name, content in code.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def read(folder: Path) -> Source:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.py")}
+
+
+def of_sampler(cfg: Config) -> str:
+    """The code that defines the run's sampler again on resuming: its config file, or an import of its module."""
+    scope = getattr(inspect.unwrap(programs.SAMPLERS[cfg.program]), "__globals__", {})
+    module = scope.get("__name__", "__main__")
+    return scope.get("__source__", "" if module in (programs.__name__, "__main__") else f"import {module}\n")
+
+
+def commit() -> str:
+    """The commit that is running, with -dirty if a script or config differs from it."""
+
+    def git(*args: str) -> str:
+        return subprocess.run(["git", *args], cwd=HERE, capture_output=True, text=True, check=True).stdout.strip()
+
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        if (HERE / ".git").exists():
+            return git("rev-parse", "--short=10", "HEAD") + ("-dirty" if git("status", "--porcelain", "*.py") else "")
+    return "unknown"
