@@ -6,24 +6,20 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
 from hypothesis import settings
-from matplotlib.figure import Figure
 
+import journal
 import prepare
 import programs
+import source
 import train
-from extras.analysis import figures
+from dataset import Dataset
+from extras.options import Config
 from extras.recipe.gpt import RecipeGPT
 from model import GPT, GPTConfig
-from settings import Config, resolve
-from support import journal, source, validation
-from support.configurator import parse_args
-from support.dataset import Dataset
-from support.journal import Journal
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = (
@@ -59,13 +55,13 @@ def in_empty_folder(request, tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
     # These would take most of a tiny run's time.
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr(figures, "draw_curves", lambda folder: None)
-        monkeypatch.setattr(Figure, "savefig", lambda figure, file, **options: None)
-    monkeypatch.setattr(programs, "_MANY", 150)
-    monkeypatch.setattr(programs, "KEPT_DRAWS", 48)
-    monkeypatch.setattr(journal, "SAMPLE_TOKENS", 0)
+        monkeypatch.setattr(journal.Journal, "draw_curves", lambda self: None)
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, file, **options: None)
     if not request.node.get_closest_marker("slow"):  # those compare with other processes
-        monkeypatch.setattr(validation, "TRAIN_SAMPLE", 256)
+        monkeypatch.setattr(journal, "TRAIN_SAMPLE", 256)
+        monkeypatch.setattr(programs, "_DEPTH_DRAWS", 100)
+        monkeypatch.setattr(programs, "KEPT_DRAWS", 48)
+    monkeypatch.setattr(journal, "SHOWN_TOKENS", 0)
     monkeypatch.setattr(source, "commit", lambda: "unknown")
     monkeypatch.setattr(os, "fsync", lambda file: None)
 
@@ -104,22 +100,6 @@ def fit(out_dir, *flags):
     return Path(out_dir)
 
 
-def config(*args):
-    return resolve(*parse_args(Config, list(args)))
-
-
-def tiny_trainer(*flags):
-    return train.Training(config(*TINY, *flags), Dataset("toy"))
-
-
-def take_step(training):
-    """One turn of the loop. Returns its loss and order."""
-    journal = Mock(told_to_stop=lambda: False, evaluation_is_due=lambda: False)
-    train.fit(training, training.steps + 1, journal)
-    means, _, order = journal.log.call_args.args
-    return means["loss"], order
-
-
 def random_model(**changes):
     """Every weight is random: a fresh model's blocks are the identity, and would pass anything."""
     torch.manual_seed(0)
@@ -131,10 +111,6 @@ def random_model(**changes):
     for p in model.parameters():
         torch.nn.init.normal_(p, mean=float(p.ndim == 1), std=0.3)
     return model.eval()
-
-
-def tokenizer_of_size(size):
-    return Mock(vocab_size=size, by_id=[b"a"] * size)
 
 
 def load(path):
@@ -154,20 +130,21 @@ def assert_same_run(a, b):
 
 
 def after_step(patch, step, action):
-    original = Journal.told_to_stop
+    """Call action(training) once that step is done, and before it is evaluated or saved."""
+    original = train.Training.told_to_stop
 
     def asking(self):
-        if self.training.steps == step:
-            action(self.training)
+        if self.steps == step:
+            action(self)
         return original(self)
 
-    patch.setattr(Journal, "told_to_stop", asking)
+    patch.setattr(train.Training, "told_to_stop", asking)
 
 
-def stop_at(patch, step, *args, number=signal.SIGINT):
+def stop_at(step, *args, number=signal.SIGINT):
     """fit(*args), cut short by a signal."""
-    with patch.context() as inner, pytest.raises(SystemExit):
-        after_step(inner, step, lambda _: signal.raise_signal(number))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        after_step(patch, step, lambda _: signal.raise_signal(number))
         fit(*args)
     return Path(args[0])
 
@@ -182,7 +159,7 @@ def result(run):
 
 
 def copy_of_the_code(target):
-    for folder in "config", "support", "extras":
+    for folder in "config", "extras":
         shutil.copytree(ROOT / folder, Path(target, folder))
     for path in ROOT.glob("*.py"):
         shutil.copy(path, target)
