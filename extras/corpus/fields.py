@@ -107,23 +107,23 @@ def matching(letters: Counter[Field], columns: set[Field], asked: str) -> list[F
             whole.append(field)
         elif f".{pattern}." in f".{name.casefold()}.":
             partial[field] = letters[field]
-    return whole or main_field(partial, columns)
+    return whole or main_field(partial, columns)[0]
 
 
-def main_field(letters: Counter[Field], columns: set[Field]) -> list[Field]:
-    """The field with nearly all of the words, or no field if there are no words. Otherwise the user must choose.
+def main_field(letters: Counter[Field], columns: set[Field]) -> tuple[list[Field], float]:
+    """The field with nearly all of the words, if there are any words, and the share of the prose that it leaves out.
 
     The columns beside that field are not prose. Any other field may be: records with their text under another key, a
     second list, or the replies to a post.
     """
     total = letters.total()
     if not total:
-        return []
+        return [], 0
     [(largest, count)] = letters.most_common(1)
-    beside = sum(letters[field] for field in columns - {largest} if field[:-1] == largest[:-1])
-    lost = total - beside - count
-    if count >= _NEARLY_ALL * total and lost <= max(MOST_LOST * (count + lost), 10):  # a stray label is no loss
-        return [largest]
+    prose = total - sum(letters[field] for field in columns - {largest} if field[:-1] == largest[:-1])
+    lost_share = (prose - count - 10) / prose  # a stray label is no loss
+    if count >= _NEARLY_ALL * total and lost_share <= MOST_LOST:
+        return [largest], max(0, lost_share)
     raise InputError(
         f"there is text in several fields; add {suggest(letters)} to join them in that order, or only those that you "
         "want, or give --raw to take the file as it stands"

@@ -9,7 +9,6 @@ import itertools
 import json
 import re
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,10 @@ _UNSPLIT = "\x1f"  # the delimiter for a table of one column: a character that t
 # A column's name is blank, or has a letter and at most four words in 40 characters. It is not an email address, and
 # does not end as a sentence does.
 _NAME = re.compile(r"\s*|(?=.*[^\W\d_])(?!.*\w@\w)(?=.{,40}$) *\S+(?: +\S+){,3}(?<![!。])(?<![^\W\d]{4}\.) *")
+_NO_HEADER = (
+    "there seems to be no header; add a first line that names the columns, or give --raw to take the file as it "
+    "stands. If it has a header, name a column with --field"
+)
 
 Batches = Callable[[], Iterable[Any]]
 
@@ -120,49 +123,61 @@ def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -
         ) from error
 
 
-def _layout(content: bytes, delimiter: str, asked: list[str]) -> tuple[float, int]:
-    """How well the first rows read under this delimiter, as a rank, and the line of the header (0 if there is none).
+def _regularity(rows: Iterable[list[str]]) -> float:
+    """The share of the rows that have the commonest number of cells above one."""
+    lengths = list(map(len, rows))
+    return max((lengths.count(length) / len(lengths) for length in lengths if length > 1), default=0)
+
+
+def _find_header(content: bytes, asked: list[str]) -> tuple[str, int]:
+    """A table's delimiter, and the line of its header.
 
     The delimiter is the one under which nearly all rows have the same number of cells, above one. The header is the
     first row of that width, and what stands above it is a title. With no such delimiter, there is one column.
-    From the highest, the ranks are:
-
-        2 to 3  a header above rows that are split, plus the share of them that have the same number of cells. Those
-                that differ are errors to be mended, and do not make it a table of one column
-        2.9     one column, whose header --field names
-        1       a regular table with no header, which must not pass for one column, email addresses and all
-        0.5     one column, with a header in its first line
     """
-    rows = dict(itertools.islice(_rows(content, delimiter), 200))
-    if not rows:
-        return 0, 0
+    samples = {
+        delimiter: dict(itertools.islice(_rows(content, delimiter, skipinitialspace=True), 200))
+        for delimiter in f"{_UNSPLIT}\t|;,"
+    }
+    # --field settles it: the header is the widest row that has such a name.
     wanted = {name.strip().casefold() for name in asked}
-    named = [line for line in rows if wanted & {cell.strip().casefold() for cell in rows[line]}]
-    first = min(rows)
-    if delimiter == _UNSPLIT:
-        if named:
-            return 2.9, named[0]
-        return (0.5, first) if _are_names(rows[first]) and not re.search("[,;\t|]", rows[first][0]) else (0, 0)
+    widths = {
+        (delimiter, line): _width(cells)
+        for delimiter in samples
+        for line, cells in samples[delimiter].items()
+        if any(cell.strip().casefold() in wanted for cell in cells)
+    }
+    if widths:
+        return max(widths, key=widths.__getitem__)
 
-    usual_width = max(2, statistics.median_high(map(_width, rows.values())))
-    header_line = next((line for line in [*named, *rows] if _width(rows[line]) >= usual_width), first)
-    header = rows[header_line]
-    below = [cells for line, cells in rows.items() if line > header_line and cells != header]
-    counts = Counter(map(len, below))
+    delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter].values()))
+    rows = samples[delimiter]
+    # A spreadsheet pads a title to the full length, so a row of the table must also fill as many cells as most do.
+    filled, length = (max(2, statistics.median_high([1, *map(size, rows.values())])) for size in (_width, len))
+    start = next((line for line in rows if filled <= _width(rows[line]) <= length), min(rows, default=0))
+    below = [cells for line, cells in rows.items() if line > start and cells != rows[start]]
     # However short the table is, it may have a footer and a few lines of title.
-    is_split = counts.pop(1, 0) <= 1 + len(below) / 10 and len(rows) <= 10 + 2 * len(below)
-    if len(header) == 1 or not counts or not is_split:
-        return 0, 0
-    share = max(counts.values()) / len(below)
-
-    # A header holds names, which its columns do not repeat.
+    is_split = sum(len(cells) == 1 for cells in below) <= 1 + len(below) / 10 and len(rows) <= 10 + 2 * len(below)
+    # A header holds names, which its columns do not repeat. It stands above `start` if most rows have stray
+    # delimiters. Those are errors to be mended, and do not make it a table of one column.
+    line = max((line for line in rows if line <= start and _are_names(rows[line])), default=0)
+    header = rows.get(line, [])
     is_repeated = any(a == b != "" for cells in below for a, b in zip(header, cells, strict=False))
-    is_header = header_line in named or (_are_names(header) and not is_repeated)
-    # Prose has a space after its commas. "Lee, Ann" below "name" is a header only if the other rows are unlike it.
-    may_be_prose = header_line > first and len(header) == 2 and header[1].startswith(" ")
-    if may_be_prose and (not is_header or all(map(_are_names, below))):
-        return 0, 0
-    return (2 + share, header_line) if is_header else (share >= 0.9, 0)
+    is_list = line > 1 and len(header) == 2 and f", {header[1]}".encode() in content and all(map(_are_names, below))
+    if not is_list and is_split:  # a list such as "Lee, Ann" and "Wu, Bo", below "name", is one column
+        if len(header) > 1 and not is_repeated:
+            return delimiter, line
+        if _regularity(below) >= 0.9 and _width(rows[start]) > 1:
+            raise InputError(_NO_HEADER)  # it must not pass for one column, email addresses and all
+
+    rows = samples[_UNSPLIT]
+    names = [line for line, cells in rows.items() if _are_names(cells) and not re.search("[,;\t|]", cells[0])]
+    # A title can be told from the header only if none of the many rows below them looks like a name.
+    if names and names[-1] <= min(4, len(rows) / 10):
+        return _UNSPLIT, names[-1]
+    if names and names[0] == min(rows):
+        return _UNSPLIT, names[0]
+    raise InputError(_NO_HEADER)
 
 
 def _table(content: bytes, asked: list[str]) -> Iterator[dict[str, str]]:
@@ -170,14 +185,7 @@ def _table(content: bytes, asked: list[str]) -> Iterator[dict[str, str]]:
     csv.field_size_limit(2**31 - 1)
     if re.match(rb"sep=.\n", content):  # a hint for Excel; its line end stays, and so do the line numbers
         content = content[5:]
-    layouts = {delimiter: _layout(content, delimiter, asked) for delimiter in f",;\t|{_UNSPLIT}"}
-    delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
-    _, header_line = layouts[delimiter]
-    if not header_line:
-        raise InputError(
-            "there seems to be no header; add a first line that names the columns, or give --raw to take the file as "
-            "it stands. If it has a header, name a column with --field"
-        )
+    delimiter, header_line = _find_header(content, asked)
     _, header = next(_rows(content, delimiter, header_line))
     options: dict[str, Any] = {"strict": True, "skipinitialspace": header[-1].startswith(" ")}
     # Unix tools write a TSV, and people write a list, with no quoting: a quotation mark is part of the text.
@@ -195,7 +203,8 @@ def _table(content: bytes, asked: list[str]) -> Iterator[dict[str, str]]:
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
                 f"line {line} has {len(cells)} cells, and the header on line {header_line} has {width}; delete that "
-                f"row or mend it, with quotes round any cell that holds a {delimiter!r} or a line end"
+                f"row or mend it, with quotes round any cell that holds a {delimiter!r} or a line end. If that is not "
+                "the header, name a column with --field"
             )
         if cells != header:  # tables that were joined repeat their header
             yield dict(zip(names, cells, strict=False))

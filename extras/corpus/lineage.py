@@ -4,8 +4,8 @@ A checkpoint lists those texts, and their tokens are kept under data/.trained/ (
 """
 
 import contextlib
+import io
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,9 @@ import dataset
 from checkpoint import TRAINED, Run, Stored
 from dataset import Tokenizer
 from extras.corpus import seen, splitting
-from extras.corpus.seen import History
 from system import InputError, command, warn
 
-_CHUNK = 2**20  # tokens
+_CHUNK = 2**20  # tokens to decode at a time, which bounds memory
 
 
 def arrays(text: Stored, roots: list[Path]) -> dict[str, np.ndarray]:
@@ -58,59 +57,44 @@ def _found(texts: list[Stored], roots: list[Path], descendants: tuple[str, ...] 
     return found
 
 
-def _history(state: Stored, path: Path) -> History:
-    """The hashes of all that a checkpoint has trained on. This says so if some of that cannot be found."""
-    hashes, unread = [], []
-    for text in _found(state["texts"], checkpoint.data_roots(path, state)):
-        if "arrays" not in text:
-            unread.append(text.get("run") or f"{path} ({text['dataset']})")
-        elif "hashes" in text["arrays"]:
-            hashes.append(text["arrays"]["hashes"])
-        else:
-            hashes.append(seen.remember(decode_lines(Tokenizer(state["tokenizer"]), text["arrays"]["tokens"])))
-    if unread:
-        warn(f"note: the training text of {', '.join(unread)} was not found, so overlap with it could not be checked")
-    return History(seen.union(hashes), unread)
-
-
-def of_run(run: str) -> History:
-    return _history(checkpoint.read(path := checkpoint.locate(run)), path)
+def history(*checkpoints: tuple[Stored, Path]) -> tuple[np.ndarray, bool]:
+    """The hashes of all that these have trained on, and whether all of it was found. This says so if it was not."""
+    hashes = []
+    is_whole = True
+    for state, path in checkpoints:
+        for text in _found(state["texts"], checkpoint.data_roots(path, state)):
+            if "arrays" not in text:
+                name = text.get("run") or f"{path} ({text['dataset']})"
+                warn(f"note: the training text of {name} was not found, so overlap with it could not be checked")
+                is_whole = False
+            elif "hashes" in text["arrays"]:
+                hashes.append(text["arrays"]["hashes"])
+            else:
+                tokens = text["arrays"]["tokens"]
+                chunks = np.array_split(tokens, 1 + len(tokens) // _CHUNK)
+                hashes.append(seen.remember(map(Tokenizer(state["tokenizer"]).decode, chunks)))
+    return seen.union(hashes), is_whole
 
 
 def report_overlap(runs: list[Run], texts: dict[str, str]) -> float | None:
     """Say how much of these texts the runs trained on. Returns that share, or None if it is not known."""
-    hashes, unread = zip(*(_history(run.facts, run.path) for run in runs), strict=True)
-    share = float(seen.share(seen.union(hashes), list(texts.items())))
-    if share or not any(unread):
+    known, is_whole = history(*((run.facts, run.path) for run in runs))
+    share = seen.share(known, list(texts.items()))
+    if share or is_whole:
         caveat = ", so this score is better than it would be on new text" if share > 0.1 else ""
         warn(f"{share:.0%} of this text is also in the model's training text{caveat}")
-    return None if any(unread) else share
+    return share if is_whole else None
 
 
 def inherit(saved: Stored, path: Path, data: dataset.Dataset, parent: str) -> list[Stored]:
     """The texts of a checkpoint that is to be fine-tuned on `data`, provided that none of them is held out there."""
     if data.fingerprint != saved["fingerprint"]:
-        held_out = [work for split in ("val", "test") if data.meta[f"{split}_tokens"] for work in works(data, split)]
+        held_out = []
+        for split in "val", "test":
+            if works := data.meta[f"{split}_works"]:
+                text = io.BytesIO(data.tokenizer.decode(data.tokens(split)).encode())
+                held_out += [(work["title"], text.read(work["bytes"]).decode()) for work in works]
+        known, _ = history((saved, path))
         remedy = f"run prepare.py for {data.name} again with --tokenizer_from {parent}"
-        splitting.refuse_known(held_out, _history(saved, path).hashes, parent, remedy)
+        splitting.refuse_known(held_out, known, parent, remedy)
     return _found(saved["texts"], checkpoint.data_roots(path, saved))
-
-
-def works(data: dataset.Dataset, split: str) -> dataset.Works:
-    """A split's documents, as text again."""
-    raw, found, start = "".join(decode_lines(data.tokenizer, data.tokens(split))).encode(), [], 0
-    for work in data.meta[f"{split}_works"]:
-        found.append((work["title"], raw[start : start + work["bytes"]].decode(errors="ignore")))
-        start += work["bytes"]
-    return found
-
-
-def decode_lines(tokenizer: Tokenizer, tokens: np.ndarray) -> Iterator[str]:
-    """A long text in pieces, which bounds memory. They end at line ends, where it has any."""
-    rest = b""
-    for start in range(0, len(tokens), _CHUNK):
-        raw = rest + tokenizer.encoding.decode_bytes(tokens[start : start + _CHUNK].tolist())
-        end = raw.rfind(b"\n") + 1 or len(raw)
-        yield raw[:end].decode(errors="ignore")
-        rest = raw[end:]
-    yield rest.decode(errors="ignore")

@@ -108,7 +108,8 @@ def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits,
     import checkpoint
     from extras.corpus import lineage
 
-    state = checkpoint.read(checkpoint.locate(run))
+    path = checkpoint.locate(run)
+    state = checkpoint.read(path)
     tokenizer = Tokenizer(state["tokenizer"])
     splits = split_text(None)
     meta: dataset.Json = {"tokenizer": tokenizer.spec}
@@ -118,13 +119,11 @@ def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits,
         say(f"this is the text that {run} was trained on, and it is split as it was then")
         return splits, tokenizer
 
-    parent = lineage.of_run(run)
-    splits = split_text(parent.hashes)
-    splitting.refuse_known(splits["val"] + splits["test"], parent.hashes, run, "hold out other text")
-    if len(parent.hashes) > 1:  # even the hashes of no text include that of an empty line
-        _report_overlap(f"what {run} was trained on", parent.hashes, splits)
-    if parent.unread:
-        say(f"the training text of {', '.join(parent.unread)} was not found, so overlap could not be checked")
+    known, is_whole = lineage.history((state, path))
+    splits = split_text(known)
+    splitting.refuse_known(splits["val"] + splits["test"], known, run, "hold out other text")
+    if is_whole:
+        _report_overlap(f"what {run} was trained on", known, splits)
     if name == state["config"]["dataset"]:
         say(f"data/{name} will no longer be what {run} was trained on; evaluate.py --input still evaluates that run")
     return splits, tokenizer

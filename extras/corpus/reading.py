@@ -18,7 +18,6 @@ from extras.corpus import fields, formats
 from system import InputError
 
 MAX_BYTES = 500_000_000
-_NUMBERED = 10_000  # records that get a title of their own; meta.json lists the later ones of a file as one document
 
 # Files that may well hold prose, but cannot be read: patterns for their names, and what to say of them.
 _UNREADABLE = {
@@ -73,8 +72,10 @@ def total_bytes(works: Works) -> int:
     return sum(len(text.encode()) for _, text in works)
 
 
-def some(names: list[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def some(names: Iterable[str], most: int = 4) -> str:
+    """The first few of these, each once."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _why_skip(name: str, path: Path, in_folder: bool) -> str | None:
@@ -99,8 +100,8 @@ def _why_skip(name: str, path: Path, in_folder: bool) -> str | None:
 class Source:
     """A file or a folder, read. A plain file is one document, and so is each row of a table or record of JSON.
 
-    Documents are known by their numbers. Their texts share one buffer, since a string for each short row would take
-    several times the room.
+    Documents are known by their numbers. Their texts share one buffer and their titles are made on demand, since
+    strings for each short row would take several times the room.
     """
 
     def __init__(self, path: Path, encoding: str, asked: list[str], raw: bool) -> None:
@@ -108,36 +109,47 @@ class Source:
         self.path = path
         self.is_folder = path.is_dir()
         self.root = path if self.is_folder else path.parent
-        self.titles: list[str] = []
+        self.names: list[str] = []  # of each document's file
+        self.records = array("i")  # each document's place in its table or JSON, or 0
         self.hashes = array("q")  # by which copies are found
         self.bounds = array("q", [0])  # in the buffer
         self.buffer = bytearray()  # UTF-8, in which the byte 0xff stands for the separator's tabs
         self.files: dict[str, np.ndarray] = {}  # the numbers of each one's documents, by its name under the root
-        self.taken: dict[str, str] = {}  # for each table or JSON file, the flags that would choose its fields
+        self.taken: list[str] = []  # the flags that would choose the fields of each table or JSON file
         self.letters: Counter[fields.Field] = Counter()  # in each field, over all of the files
         self.unmatched = set(asked)  # the values of --field that no file has had yet
         self.skipped: dict[str, list[str]] = defaultdict(list)  # names, by the reason
 
         self._list_files()
         for name in self.file_bytes:
+            first = len(self.names)
             try:
-                self._read(name, formats.read(self.root / name, encoding), asked, raw)
+                content = formats.read(self.root / name, encoding)
+                must_have_fields = bool(asked) and not self.is_folder
+                if not raw and content.strip() and (batches := formats.parse(content, name, asked, must_have_fields)):
+                    self._add_records(name, batches, asked)
+                else:
+                    self._add_plain(name, content.decode())
             except InputError as error:
                 raise InputError(f"{self.root / name}: {error}") from None
             except RecursionError:
                 raise InputError(f"{name} is nested too deeply; flatten it, or give --raw") from None
             except UnicodeEncodeError:
-                raise InputError(f"{self.titles[-1]} has a \\u escape for half of a character; mend it") from None
-        if self.unmatched or not self.files:
-            problem = (
-                f"no field named {min(self.unmatched)!r}"
-                if self.unmatched
-                else "no text, or only numbers, ids and categories"
-            )
-            remedy = "give plain text without --field, or a table or JSON with words in it"
-            if self.letters:
-                remedy = f"give --raw to take it as it stands, or choose from {fields.suggest(self.letters)}"
-            raise InputError("\n".join([f"{path} has {problem}; {remedy}", *self._skips()]))
+                raise InputError(f"{self.title(-1)} has a \\u escape for half of a character; mend it") from None
+            if len(self.names) > first:
+                self.files[name] = np.arange(first, len(self.names), dtype=np.int32)
+            else:
+                self.skipped["empty files, and files with no text"].append(name)
+
+        remedy = "give plain text without --field, or a table or JSON with words in it"
+        if self.letters:
+            remedy = f"give --raw to take it as it stands, or choose from {fields.suggest(self.letters)}"
+        if self.lost_share > fields.MOST_LOST:
+            raise self._refusal(f"{self.lost_share:.0%} of {path} would be left out; take what follows, or move it out")
+        if self.unmatched:
+            raise self._refusal(f"{path} has no field named {min(self.unmatched)!r}; {remedy}")
+        if not self.files:
+            raise self._refusal(f"{path} has no text, or only numbers, ids and categories; {remedy}")
         # The separator is a line of the fewest tabs that no document has. It is white space, which seen.py ignores,
         # so it is never taken for overlap and hides none.
         self.tabs = b"\t"
@@ -156,38 +168,26 @@ class Source:
                 self.skipped[reason].append(name)
             else:
                 self.file_bytes[name] = path.stat().st_size
-            if reason in _UNREADABLE.values():
-                lost.append(
-                    sum(file.stat().st_size for file in [path, *path.rglob("*")])
-                )  # it may be a link to a folder
+            if reason in _UNREADABLE.values():  # it may be a link to a folder
+                lost.append(sum(file.stat().st_size for file in [path, *path.rglob("*")]))
         total = self.file_bytes.total()
         if total > MAX_BYTES:
             raise InputError(f"the input is {total:,} bytes and the limit is {MAX_BYTES:,}; give a part of it")
         # How much prose such a file holds is not known, so both their size and their number count.
         self.lost_share = max(sum(lost) / (sum(lost) + total or 1), len(lost) / (len(lost) + len(self.file_bytes) or 1))
-        if self.lost_share > fields.MOST_LOST:
-            problem = f"{self.lost_share:.0%} of {self.path} would be left out; make it readable, or move it out"
-            raise InputError("\n".join([problem, *self._skips()]))
 
-    def _read(self, name: str, content: bytes, asked: list[str], raw: bool) -> None:
-        must_have_fields = bool(asked) and not self.is_folder
-        batches = None if raw or not content.strip() else formats.parse(content, name, asked, must_have_fields)
-        if batches:
-            numbers = self.add(self._records(name, batches, asked), ending=b"\n\xff\n")
-        else:
-            text = content.decode()
-            if "PROJECT GUTENBERG" in text:  # far quicker than the patterns
-                book = "".join(_FOOTER.sub("", part) for part in _HEADER.split(text))
-                if book != text:
-                    self.skipped["Project Gutenberg's header and licence"].append(name)
-                text = book
-            numbers = self.add([(name, text)] if text.strip() else [])
-        if len(numbers):
-            self.files[name] = numbers
-        else:
-            self.skipped["empty files, and files with no text"].append(name)
+    def share(self, names: Iterable[str]) -> float:
+        """These files' share of the bytes that were read."""
+        return sum(self.file_bytes[name] for name in names) / (self.file_bytes.total() or 1)
 
-    def _records(self, name: str, batches: formats.Batches, asked: list[str]) -> Iterator[tuple[str, str]]:
+    def _add_plain(self, name: str, text: str) -> None:
+        if re.search(r"OF TH\w+ PROJECT GUTENBERG", text):  # far quicker than the patterns
+            text = "".join(_FOOTER.sub("", part) for part in _HEADER.split(text))
+            self.skipped["Project Gutenberg's header and licence"].append(name)
+        if text.strip():
+            self.add(name, text)
+
+    def _add_records(self, name: str, batches: formats.Batches, asked: list[str]) -> None:
         """The text of the fields that --field names or, in a file with none of them, of the main field."""
         letters, columns = fields.survey(batches(), asked)
         self.letters.update(letters)
@@ -197,27 +197,31 @@ class Source:
                 chosen += found
                 self.unmatched.discard(given)
         if not chosen and (self.is_folder or not asked):
-            chosen = fields.main_field(letters, columns)
-        self.taken[name] = fields.as_flags(chosen)
+            chosen, lost_share = fields.main_field(letters, columns)
+            if lost_share:
+                self.lost_share += lost_share * self.share([name])
+                self.skipped["text in other fields, which --field can add"].append(name)
+        self.taken.append(f"{fields.as_flags(chosen) or 'nothing'} of {name}")
 
-        later = f"{name}, later records"
-        records = (record for batch in batches() for record in fields.documents(batch, chosen))
-        for number, record in enumerate(records, 1):
-            title = f"{name}, record {number}" if len(self.titles) < _NUMBERED else later
-            if record.strip():
-                yield title, record.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+        records = (text for batch in batches() for text in fields.documents(batch, chosen))
+        for record, text in enumerate(records, 1):
+            if text.strip():
+                self.add(name, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n"), record)
             else:
-                self.skipped["records with no text"].append(title)
+                self.skipped["records with no text"].append(name)
 
-    def add(self, works: Iterable[tuple[str, str]], ending: bytes = b"") -> np.ndarray:
-        """Keep these documents, and return their numbers."""
-        first = len(self.titles)
-        for title, text in works:
-            self.titles.append(title)
-            self.hashes.append(hash(text.strip()))
-            self.buffer += text.encode() + ending
-            self.bounds.append(len(self.buffer))
-        return np.arange(first, len(self.titles), dtype=np.int32)
+    def add(self, name: str, text: str, record: int = 0) -> int:
+        """Keep a document, and return its number. A record is followed by the separator."""
+        self.names.append(name)
+        self.records.append(record)
+        self.hashes.append(hash(text.strip()))
+        self.buffer += text.encode() + (b"\n\xff\n" if record else b"")
+        self.bounds.append(len(self.buffer))
+        return len(self.names) - 1
+
+    def title(self, number: int) -> str:
+        record = self.records[number]
+        return self.names[number] + (f", record {record}" if record else "")
 
     def text(self, numbers: Iterable[int]) -> str:
         joined = bytearray()
@@ -225,9 +229,10 @@ class Source:
             joined += self.buffer[self.bounds[number] : self.bounds[number + 1]]
         return joined.replace(b"\xff", self.tabs).decode()
 
-    def works(self, numbers: Iterable[int]) -> Works:
+    def works(self, numbers: Iterable[int], by_file: bool = False) -> Works:
         """Neighbours with the same title become one."""
-        return [(title, self.text(group)) for title, group in itertools.groupby(numbers, self.titles.__getitem__)]
+        groups = itertools.groupby(numbers, self.names.__getitem__ if by_file else self.title)
+        return [(title, self.text(group)) for title, group in groups]
 
     def sizes(self, *numbers: np.ndarray) -> np.ndarray:
         """In bytes."""
@@ -242,12 +247,12 @@ class Source:
         _, firsts = np.unique(np.take(self.hashes, numbers), return_index=True)
         is_kept = np.zeros(len(numbers), bool)
         is_kept[numbers[firsts]] = True
-        self.skipped["copies and links"] += itertools.compress(self.titles, ~is_kept)
+        self.skipped["copies and links"] += itertools.compress(self.names, ~is_kept)
         for name, numbers in self.files.items():
             self.files[name] = numbers = numbers[is_kept[numbers]]
             # In a folder, one file must not run into the next.
-            if self.is_folder and not self.text(numbers[-1:]).endswith("\n"):
-                self.files[name] = self.add(self.works(numbers), ending=b"\n")
+            if self.is_folder and len(numbers) == 1 and not (text := self.text(numbers)).endswith("\n"):
+                numbers[0] = self.add(name, text + "\n")
 
     def account(self) -> str:
         """What was kept and skipped, and how tables and JSON were read."""
@@ -256,14 +261,18 @@ class Source:
         if self.taken:
             typed = repr(f"\n{self.tabs.decode()}\n")  # in quotes, as a shell and --stop take it
             lines += [
-                "took " + some([f"{flags} of {name}" for name, flags in self.taken.items() if flags]),
+                f"took {some(self.taken)}",
                 f"most of the words are in {fields.suggest(self.letters)}",
                 f"each record ends with the separator {typed}; sample.py --stop {typed} stops there",
             ]
         return "\n".join(lines + self._skips())
 
     def _skips(self) -> list[str]:
+        """Each line counts the files or records that were skipped for one reason, and names their files."""
         return [f"skipped {what} ({len(names):,}): {some(names)}" for what, names in self.skipped.items() if names]
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError("\n".join([problem, *self._skips()]))
 
 
 def files_to_score(paths: list[Path], encoding: str, fields: list[str], raw: bool) -> dict[str, str]:

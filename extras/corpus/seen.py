@@ -8,7 +8,6 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +19,6 @@ _SAMPLED_BELOW = 2**64 // 16  # so one passage in 16
 _STRETCH = 80  # characters; a shorter match is a turn of phrase, and a shorter gap between two is chance
 _BATCH = 2000  # lines, which bounds memory
 _BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse
-
-
-class History(NamedTuple):
-    """What a run and its parents trained on."""
-
-    hashes: np.ndarray
-    unread: list[str]  # those of them whose text could not be found
 
 
 def _batches(texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
@@ -72,7 +64,7 @@ def _known(seen: np.ndarray, works: Works) -> Iterator[tuple[int, int]]:
 
 def share(seen: np.ndarray, works: Works) -> float:
     known, size = np.fromiter(_known(seen, works), (int, 2)).sum(axis=0)
-    return known / max(size, 1)
+    return float(known / max(size, 1))
 
 
 def sift(seen: np.ndarray, works: Works) -> tuple[Works, Works]:

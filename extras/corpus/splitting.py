@@ -17,6 +17,7 @@ _WORD = "(train|test|val(?:id|idation)?|dev)"
 _NAMED = rf"(?:^|[/.]){_WORD}(?:$|[/.])"  # as in dev/a.txt or wiki.test.tokens
 _LOOSELY_NAMED = rf"(?<![^\W\d_]){_WORD}(?![^\W\d_])"  # as in test_data.txt
 _SHARE = 0.05  # of the bytes, for val and for test. What they get is always between half and twice this
+_MOST_LISTED = 10_000  # documents of train; beyond this, meta.json lists its files, which bounds memory
 _CHANCE = 0.05  # the share of held-out text that a run may know by chance
 _WHOLE = 500  # bytes; a run does not know a whole document of this size by chance
 
@@ -60,20 +61,18 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[Numbers, bo
     flagged = _by_flag(source, val=val, test=test)
     others = [name for name in source.files if name not in named and name not in flagged]
 
-    def share(names: Iterable[str]) -> float:
-        return sum(source.file_bytes[name] for name in names) / max(1, source.file_bytes.total())
-
     # Names can look like splits by chance, as with a story called train.txt or a folder of notes called dev. If they
     # would leave out much of the text, or hold out most of it, the user must choose.
     came_split = "train" in named.values()
-    is_doubtful = (
-        share(others) + source.lost_share > MOST_LOST if came_split else share(named) > share(source.files) / 2
-    )
+    if came_split:
+        is_doubtful = source.share(others) + source.lost_share > MOST_LOST
+    else:
+        is_doubtful = source.share(named) > 0.5
     if is_doubtful:
         if not flagged:
             outcome = f"{some(others)} would be left out" if came_split else "nothing is named train"
             raise InputError(
-                f"much of {source.path} would not be trained on: {some(list(named))} are named like splits, and "
+                f"much of {source.path} would not be trained on: {some(named)} are named like splits, and "
                 f"{outcome}; choose what to hold out with --val PATH, which trains on all the rest, or rename or "
                 "move those files"
             )
@@ -133,7 +132,7 @@ def _take(source: Source, free: np.ndarray, size: int, whole: int) -> tuple[np.n
         if total >= size / 2:
             return np.delete(free, picked), free[sorted(picked)]
     largest = free[sizes.argmax()]
-    head, tail = source.add((source.titles[largest], part) for part in _cut(source.text([largest]), size, r"(?<=\n)"))
+    head, tail = (source.add(source.title(largest), part) for part in _cut(source.text([largest]), size, r"(?<=\n)"))
     return np.where(free == largest, head, free), np.array([tail])
 
 
@@ -143,21 +142,21 @@ def fill(source: Source, given: Numbers, wanted: list[str], shuffle: bool, known
     old = Works()  # what may not
     total = source.sizes(*given.values()).sum()
     size = int(_SHARE * total)
+    name = source.path.resolve().name
     if shuffle:
-        name = source.path.resolve().name
         lines = source.text(free).removesuffix("\n").split("\n")
         np.random.RandomState(0).shuffle(lines)
-        free = source.add(((name, line) for line in lines), ending=b"\n")
+        free = np.array([source.add(name, line + "\n") for line in lines])
     if wanted and known is not None:
-        old, new = seen.sift(known, [(source.titles[number], source.text([number])) for number in free])
+        old, new = seen.sift(known, [(source.title(number), source.text([number])) for number in free])
         if old and total_bytes(new) < 4 * min(size, 200):  # a line or two
             raise InputError(
                 f"only {total_bytes(new):,} bytes of {source.path} are new to that run, which is too little for a "
                 "val; add more text, or leave out --tokenizer_from and train from scratch"
             )
-        free = source.add(new)
+        free = np.array([source.add(*work) for work in new])
     if shuffle:  # from here on, the shuffled list is one text
-        free = source.add(source.works(free))
+        free = np.array([source.add(name, source.text(free))])
     size = min(size, source.sizes(free).sum() // 4)  # there may be little left to choose from
     if wanted and size < 2:
         raise InputError(f"{source.path} is too short to split three ways; give more text")
@@ -165,13 +164,13 @@ def fill(source: Source, given: Numbers, wanted: list[str], shuffle: bool, known
     if len(free) == 1 and len(wanted) == 2 and not old:  # a single text is cut at 90%, and what remains in half
         train, rest = _cut(source.text(free), total // 10)
         parts = train, *_cut(rest, len(rest.encode()) // 2)
-        return {split: [(source.titles[free[0]], part)] for split, part in zip(SPLITS, parts, strict=True)}
+        return {split: [(source.title(free[0]), part)] for split, part in zip(SPLITS, parts, strict=True)}
     numbers = dict(given)
-    whole = len(source.titles)
+    whole = len(source.names)
     for split in wanted:
         free, numbers[split] = _take(source, free, size, whole)
-    numbers["train"] = np.append(source.add(old), free)
-    return {split: source.works(numbers[split]) for split in SPLITS}
+    train_works = old + source.works(free, by_file=len(free) > _MOST_LISTED)
+    return {"train": train_works, "val": source.works(numbers["val"]), "test": source.works(numbers["test"])}
 
 
 def refuse_known(held_out: Works, known: np.ndarray, run: str, remedy: str) -> None:
@@ -179,5 +178,5 @@ def refuse_known(held_out: Works, known: np.ndarray, run: str, remedy: str) -> N
     old, _ = seen.sift(known, held_out)
     whole = set(held_out).intersection(work for work in old if total_bytes([work]) >= _WHOLE)
     if whole or total_bytes(old) > _CHANCE * total_bytes(held_out):
-        titles = some(list(dict.fromkeys(title.partition(", part ")[0] for title, _ in old)))
+        titles = some(title.partition(", part ")[0] for title, _ in old)
         raise InputError(f"{run} has trained on {total_bytes(old):,} bytes of the held-out text ({titles}); {remedy}")
