@@ -135,10 +135,10 @@ class Run:
         tokens = self.encode(text) if isinstance(text, str) else self.model.as_tensor(text.tolist())
         if not tokens.numel():
             raise InputError("the text is empty; logits need at least one token")
-        return self.model(tokens, order=self.pick(order))[0].reshape(*tokens.shape, -1)
+        return self.model(torch.atleast_2d(tokens), order=self.pick(order))[0].reshape(*tokens.shape, -1)
 
     def predictor(self, model: Any, order: Order, greedy: bool) -> sample.Predictor:
-        return lambda tokens: model(model.as_tensor(tokens[-self.cfg.block_size :]), order=order)[0][0, -1]
+        return lambda tokens: model(model.as_tensor([tokens[-self.cfg.block_size :]]), order=order)[0][0, -1]
 
     @torch.no_grad()
     def stream(self, prompt: str, order: AnyOrder, **options: Any) -> Iterator[str]:
@@ -204,6 +204,7 @@ class Run:
         return float(np.abs(np.subtract(self.fixed_losses(state["check_order"]), state["check"])).max())
 
     @torch.no_grad()
+    @hardware.tf32(False)
     def fixed_losses(self, order: Order) -> list[float]:
         """The loss on each of a few fixed tokens, some of which recur. A checkpoint keeps these as its `check`."""
         steps = np.arange(min(self.cfg.block_size, 128) + 1)

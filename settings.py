@@ -24,6 +24,7 @@ from system import HERE, InputError
 
 T = TypeVar("T")
 Values = dict[str, Any]  # of options, by name
+Assignment = tuple[str, Any, Path]  # an option, a value, and the config file that gave it
 
 MAX_DEPTH = 10_000  # blocks in an order
 _SHUFFLING = "--program=shuffle or --program=sorted"
@@ -283,15 +284,23 @@ def run_file(path: Path, so_far: Values, dataset_name: str) -> _Scope:
     return scope
 
 
-def _options(schema: type[Config], path: Path, so_far: Values, dataset_name: str) -> tuple[Values, set[str]]:
-    """The options that a config file sets, and the names whose earlier values it looks at."""
-    scope = run_file(path, so_far, dataset_name)
-    options = {
-        name: value
-        for name, value in scope.items()
-        if not (name.startswith("_") or isinstance(value, ModuleType) or callable(value))
-    }
-    return convert(schema, options, path), scope.looked_up
+def _read(schema: type[Config], files: list[Path], start: Values, dataset_name: str) -> tuple[Values, list[Assignment]]:
+    """What these files set, in turn, on top of the values in `start`, and each assignment that they make."""
+    values: Values = {}
+    assignments: list[Assignment] = []
+    for path in files:
+        scope = run_file(path, start | values, dataset_name)
+        options = {
+            name: value
+            for name, value in scope.items()
+            if not (name.startswith("_") or isinstance(value, ModuleType) or callable(value))
+        }
+        values |= convert(schema, options, path)
+        # A value that a later file builds on, as `weight_decay *= 3` does, has been used.
+        assignments = [entry for entry in assignments if entry[0] not in scope.looked_up]
+        # A file that builds on a settled option is already looking at its own result.
+        assignments += [(name, values[name], path) for name in options.keys() - (scope.looked_up & {*schema.SETTLED})]
+    return values, assignments
 
 
 def _scale(given: Values) -> str:
@@ -315,47 +324,45 @@ def resolve(
     # The scale's values apply first, yet a later file may name the scale, or the device or dataset that it depends on.
     # So the files are read twice: once to settle those, and once for good.
     settled: Values = {name: given[name] for name in schema.SETTLED if name in given} | {"scale": _scale(given)}
-    for final in False, True:
-        values = vars(schema()) | settled
-        dataset_name = values["dataset"] if final else ""
-        if values["scale"] == "cpu":
-            values |= _options(schema, HERE / "config/cpu.py", values, dataset_name)[0]
-        values |= inherited or {}
-        assigned: list[tuple[str, Any, Path]] = []  # each option that a file sets, with the value and the file
-        from_files: Values = {}
-        for path in files:
-            options, looked_up = _options(schema, path, values | from_files, dataset_name)
-            from_files |= options
-            # A value that a later file builds on, as `weight_decay *= 3` does, has been used.
-            assigned = [entry for entry in assigned if entry[0] not in looked_up]
-            assigned += [
-                (name, value, path) for name, value in options.items() if name not in looked_up & settled.keys()
-            ]
-        values |= from_files | given
-        if not final:
+    for dataset_is_settled in False, True:
+        start = vars(schema()) | settled
+        dataset_name = start["dataset"] if dataset_is_settled else ""
+        if start["scale"] == "cpu":
+            start |= _read(schema, [HERE / "config/cpu.py"], start, dataset_name)[0]
+        start |= inherited or {}
+        from_files, assignments = _read(schema, files, start, dataset_name)
+        values = start | from_files | given
+        if not dataset_is_settled:
             settled = {name: values[name] for name in schema.SETTLED} | {"scale": _scale(from_files | given)}
     cfg = schema(**values | settled)
     cfg.out_dir = os.path.expanduser(cfg.out_dir)  # a shell leaves the ~ in --out_dir=~/run alone
 
-    notes = {}
-    for name, value, path in assigned:
+    notes = _without_effect(cfg, from_files | flags)
+    for name, value, path in assignments:
         if name not in flags and value != values[name]:
             cause = "a resumed run keeps its saved" if saved else "a later config file sets"
             notes[name] = (
                 f"{name} = {value!r} in {path} is not used, since {cause} {values[name]!r}; "
                 f"to use it, add --{name}={value}"
             )
-    active = {f"--{name}" for name, value in values.items() if value} | {f"--program={cfg.program}"}
-    for name, needs in schema.marked("needs").items():
-        may_be_read = "program" in needs and cfg.program not in _OUR_PROGRAMS  # by a sampler of the user's own
-        if name in from_files | flags and name in cfg.in_use() and active.isdisjoint(needs.split()) and not may_be_read:
-            notes[name] = f"{name}={values[name]} has no effect without {needs}"
     # A run that spends most of its steps warming up would barely reach its learning rate, if at all.
-    sets_the_length = not saved or cfg.max_iters != saved["max_iters"]
-    if sets_the_length and "warmup_iters" not in flags and cfg.warmup_iters > cfg.max_iters / 2:
+    is_new_or_shortened = not saved or cfg.max_iters < saved["max_iters"]
+    if is_new_or_shortened and "warmup_iters" not in flags and cfg.warmup_iters > cfg.max_iters / 2:
         notes["warmup_iters"] = (
             f"{cfg.warmup_iters} steps of warm-up would be over half of this run, so it takes a tenth; "
             f"to keep them, add --warmup_iters={cfg.warmup_iters}"
         )
         cfg.warmup_iters = cfg.max_iters // 10
     return cfg, notes
+
+
+def _without_effect(cfg: Config, given: Values) -> dict[str, str]:
+    """A note on each given option that needs another, which is off."""
+    active = {f"--{name}" for name, value in vars(cfg).items() if value} | {f"--program={cfg.program}"}
+    if cfg.program not in _OUR_PROGRAMS:  # a sampler of the user's own may read any option
+        active |= {f"--program={name}" for name in _OUR_PROGRAMS}
+    return {
+        name: f"{name}={given[name]} has no effect without {needs}"
+        for name, needs in cfg.marked("needs").items()
+        if name in given and name in cfg.in_use() and active.isdisjoint(needs.split())
+    }

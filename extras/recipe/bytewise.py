@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 _END = 256  # the choice that ends a token
-_BYTES = np.arange(256, dtype=np.uint64)
 _ORDERS = (1, 2, 3, 4, 5, 6, 8, 12)  # bytes of context
 _WIDTH, _RATE, _RATE_STEPS, _STEP_TOKENS = 64, 0.02, 20, 32
 _SLOTS = 2**26
@@ -47,31 +47,25 @@ def _contexts(text: np.ndarray) -> Iterator[np.ndarray]:
     yield ((2 * column + (letters > 0)) * _MIX + 1) * _MIX
 
 
-class Counts:
-    """A hash table of counts up to 255. The high byte of a slot says whose count it is, and a newcomer takes over."""
+# The counts are in a hash table of uint16. A slot's high byte is a tag that says whose count it is, and its low byte is
+# the count. So `slot ^ tag` is the count if it is below 256, and otherwise the slot is another context's.
+_ONE_MORE = np.pad(np.arange(1, 257).clip(max=255), (0, 2**16 - 256), constant_values=1).astype(np.uint16)
 
-    def __init__(self) -> None:
-        self.table = np.zeros(_SLOTS, np.uint16)
 
-    def __getitem__(self, keys: np.ndarray) -> np.ndarray:
-        counts = self.table[keys % _SLOTS] ^ self._tag(keys)
-        return counts * (counts < 256)
-
-    def __setitem__(self, keys: np.ndarray, counts: np.ndarray) -> None:
-        self.table[keys % _SLOTS] = self._tag(keys) | counts.clip(max=255)
-
-    def _tag(self, keys: np.ndarray) -> np.ndarray:
-        return (keys >> 56 << 8).astype(np.uint16)
+def _slots_and_tags(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A context's counts of the 256 bytes stand side by side from its slot on, so that one slice reads them all."""
+    return (hashes & (_SLOTS - 1)).astype(np.int64), (hashes >> 56 << 8).astype(np.uint16)
 
 
 class Speller:
     def __init__(self, pieces: list[bytes], train: np.ndarray) -> None:
         """`pieces` holds each token's bytes."""
-        self.pieces, self.counts = pieces, Counts()
+        self.pieces, self.table = pieces, np.zeros(_SLOTS + 256, np.uint16)
         text = self._text(train)
         for context in _contexts(text):
             keys, counts = np.unique(context[:-1] + text, return_counts=True)
-            self.counts[keys] = counts
+            slots, tags = _slots_and_tags(keys)
+            self.table[slots] = tags | counts.clip(max=255)  # a newcomer takes a slot over
         below = defaultdict(list)
         for token, piece in enumerate(pieces):
             for length, choice in enumerate([*piece, _END]):
@@ -85,9 +79,9 @@ class Speller:
     def bits(self, work: np.ndarray, predictions: Iterable[Tensor]) -> np.ndarray:
         """The bits of work[1:], from the model's distributions for them. The counts are left as they were found."""
         text, at = self._text(work), len(self.pieces[work[0]])
-        contexts = np.stack(list(_contexts(text)), axis=1)
-        slots = (contexts[:-1] + text[:, None]) % _SLOTS
-        before, mixer = self.counts.table[slots], Mixer(contexts.shape[1])
+        slots, tags = _slots_and_tags(np.stack(list(_contexts(text)), axis=1))  # each (bytes + 1, kinds)
+        counted, by_byte = slots[:-1] + text[:, None], sliding_window_view(self.table, 256)
+        before, mixer = self.table[counted], Mixer(slots.shape[1])
         bits, done = np.zeros(len(work) - 1), 0
         for rows in (part for probs in predictions for part in probs.cpu().split(_STEP_TOKENS)):
             found = []
@@ -96,15 +90,16 @@ class Speller:
                 for length, choice in enumerate([*piece, _END]):
                     if piece[:length] in self.forks:
                         tokens, choices = self.forks[piece[:length]]
-                        counts = self.counts[contexts[at, :, None] + _BYTES]
+                        counts = by_byte[slots[at]] ^ tags[at, :, None]
                         found.append((done, np.bincount(choices, probs[tokens], _END + 1), counts, length, choice))
                     if choice != _END:
-                        self.counts[contexts[at] + choice] += 1
+                        self.table[counted[at]] = _ONE_MORE[self.table[counted[at]] ^ tags[at]] | tags[at]
                         at += 1
                 done += 1
-            places, *columns = map(np.array, zip(*found, strict=True))
-            np.add.at(bits, places, mixer.bits(*(torch.from_numpy(column).float() for column in columns)))
-        self.counts.table[slots] = before
+            places, mass, counts, lengths, chosen = map(np.array, zip(*found, strict=True))
+            columns = mass, counts * (counts < 256), lengths, chosen
+            np.add.at(bits, places, mixer.bits(*(torch.from_numpy(column.astype(np.float32)) for column in columns)))
+        self.table[counted] = before
         return bits
 
 
