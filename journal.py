@@ -267,11 +267,12 @@ class Journal:
         rows = self.rows if whole else self.rows[-1:]
         self.columns = list(dict.fromkeys(self.columns + [name for row in rows for name in row]))
         path, self.unwritten = self.path("log.csv"), True
-        with contextlib.suppress(OSError), open(path, "w" if whole else "a", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self.columns, lineterminator="\n")
-            if whole:
-                writer.writeheader()
-            writer.writerows({name: str(value).removesuffix(".0") for name, value in row.items()} for row in rows)
+        with contextlib.suppress(OSError):
+            with open(path, "w" if whole else "a", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, self.columns, lineterminator="\n")
+                if whole:
+                    writer.writeheader()
+                writer.writerows({name: str(value).removesuffix(".0") for name, value in row.items()} for row in rows)
             self.unwritten = False
 
     def show_progress(self, row: Row) -> None:

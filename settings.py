@@ -239,7 +239,7 @@ def _lending_our_modules(path: Path) -> Iterator[None]:
         for value in vars(module).values()
         if isinstance(value, type) and value.__module__ == module.__name__
     ]
-    before = [(owner, name, value) for owner in [*modules.values(), *classes] for name, value in vars(owner).items()]
+    before = {owner: dict(vars(owner)) for owner in [*modules.values(), *classes]}
     # Once installed, `programs` is `layershuffle.programs`. A config file may call it either.
     shadowed = {name: sys.modules[name] for name in modules if name in sys.modules}
     sys.modules.update(modules)
@@ -249,12 +249,18 @@ def _lending_our_modules(path: Path) -> Iterator[None]:
         for name in modules:
             del sys.modules[name]
         sys.modules.update(shadowed)
-        patched = [(owner, name, value) for owner, name, value in before if vars(owner).get(name) is not value]
-        for patch in patched:
-            setattr(*patch)
-    for owner, name, _ in patched:
+        patched = []
+        for owner, was in before.items():
+            for name, value in dict(vars(owner)).items():
+                # A new method counts too, since it may override an inherited one.
+                if value is not was.get(name, None if callable(value) else value):
+                    patched.append(f"{owner.__name__}.{name}")
+                    delattr(owner, name)
+                    if name in was:
+                        setattr(owner, name, was[name])
+    if patched:
         raise InputError(
-            f"{path} replaces {owner.__name__}.{name}, but a config file may only set options and define samplers; "
+            f"{path} replaces {', '.join(patched)}, but a config file may only set options and define samplers; "
             "edit the file that defines it instead"
         )
 
@@ -346,8 +352,7 @@ def resolve(
                 f"to use it, add --{name}={value}"
             )
     # A run that spends most of its steps warming up would barely reach its learning rate, if at all.
-    is_new_or_shortened = not saved or cfg.max_iters < saved["max_iters"]
-    if is_new_or_shortened and "warmup_iters" not in flags and cfg.warmup_iters > cfg.max_iters / 2:
+    if not saved and "warmup_iters" not in flags and cfg.warmup_iters > cfg.max_iters / 2:
         notes["warmup_iters"] = (
             f"{cfg.warmup_iters} steps of warm-up would be over half of this run, so it takes a tenth; "
             f"to keep them, add --warmup_iters={cfg.warmup_iters}"

@@ -306,6 +306,7 @@ class Training:
             self.stats["hardware"] += f"; from step {self.steps}, {self.describe()}"
         for name, was in changed_options(self.cfg, saved).items():
             self.note_change(name, was, getattr(self.cfg, name))
+            self.stats.get("arguments", []).append(f"--{name}={getattr(self.cfg, name)}")
 
     def note_change(self, what: str, was: object, now: object) -> None:
         say(f"{what} changes from {was} to {now}, and the result will say so")
