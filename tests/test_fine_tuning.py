@@ -1,0 +1,95 @@
+"""Fine-tuning holds out nothing that an earlier run trained on, and never ends worse than it began."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import evaluated, output, refused
+from conftest import fit, load, prose, result
+
+import prepare
+from checkpoint import load_run
+from dataset import Dataset
+
+
+def prepared(files, flags="", name="toy"):
+    """The lines of train, and those that are held out."""
+    shutil.rmtree("in", ignore_errors=True)
+    Path("in").mkdir()
+    for file, text in files.items():
+        Path("in", file).write_bytes(text.encode())
+    output(prepare, f"--input in --dataset {name} --vocab_size 270 {flags}")
+    data = Dataset(name)
+    train, val, test = (
+        set(data.tokenizer.decode(data.tokens(s)).splitlines()) - {"\t"} for s in "train val test".split()
+    )
+    return train, val | test
+
+
+def diary(*days, lines=12):
+    return {f"day{i}.txt": prose(lines, i) for i in range(*days)}
+
+
+def numbers(step, file):
+    return {file: "\n".join(f'"no {n}"' for n in range(0, 2000, step))}
+
+
+@pytest.mark.parametrize(
+    "before, after, flags",
+    [
+        (diary(30), diary(30, lines=18), ""),
+        (diary(30), {"all.txt": "".join(diary(32, -1, -1).values())}, ""),
+        (numbers(2, "a.jsonl"), numbers(1, "a.jsonl"), ""),
+        (numbers(2, "a.txt"), numbers(1, "a.txt"), "--shuffle"),
+    ],
+)
+def test_nothing_that_the_parent_trained_on_is_held_out(before, after, flags):
+    known, _ = prepared(before, flags)
+    fit("parent", "--max_iters=1")
+    shutil.rmtree("data/toy")
+    train, held_out = prepared(after, flags + " --tokenizer_from parent")
+    assert held_out and not held_out & known and len(train | held_out) == len("".join(after.values()).splitlines())
+
+
+@pytest.mark.slow
+def test_nor_what_its_parents_trained_on_and_a_leak_is_refused(capsys):
+    first, _ = prepared(diary(20), "--val day0.txt --test day1.txt")
+    fit("grandparent", "--max_iters=1")
+    second, _ = prepared(diary(20, 40), "--tokenizer_from grandparent", "second")
+    fit("parent", "--max_iters=1", "--dataset=second", "--init_from=grandparent")
+    shutil.rmtree("grandparent")
+    assert not prepared(diary(42), "--tokenizer_from parent", "third")[1] & (first | second)
+    assert evaluated("parent --input in/day5.txt")["trained_on"] > 0.9
+    with refused("too little"):
+        prepared(diary(2, 20), "--tokenizer_from parent")
+    with refused("day5.txt"):
+        prepared(diary(42), "--val day5.txt --tokenizer_from parent")
+    torch.save(load("parent/best.pt") | {"texts": []}, "sibling.pt")  # the same tokenizer, but no history
+    prepared(diary(42), "--val day5.txt --tokenizer_from sibling.pt", "new")
+    with refused("--tokenizer_from parent"):
+        fit("child", "--dataset=new", "--init_from=parent")
+    shutil.rmtree("data")
+    prepared(diary(42), "--tokenizer_from parent")
+    assert "could not be checked" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rate, improves", [(0.006, True), (3, False)])
+def test_the_parent_competes_in_the_score_that_is_reported(toy, rate, improves):
+    start = result(fit("parent", "--pointer=6", "--eval_context=40", "--max_iters=4"))["val_bpb"]
+    found = result(fit("child", "--init_from=parent", "--eval_context=40", f"--learning_rate={rate}", "--max_iters=4"))
+    assert found["parent"]["val_bpb"] == start == load_run("child").log[0]["val_bpb"]
+    assert found["val_bpb"] < start if improves else found["val_bpb"] == start
+
+
+def test_the_ngram_counts_both_texts_unless_that_spoils_it(toy):
+    fit("parent", "--ngram=0.5", "--max_iters=2")
+    Path("in").mkdir()
+    Path("in/train.txt").write_text(Path("toy.txt").read_text("utf-8").replace("the", "thy"), "utf-8")
+    for name, val in ("helps", "thy heron sees thy stones.\n"), ("spoils", "the heron follows the river.\n"):
+        Path("in/val.txt").write_text(val)
+        output(prepare, "--input in --tokenizer_from parent --dataset " + name)
+        found = result(fit(name, "--dataset=" + name, "--init_from=parent", "--learning_rate=0", "--muon_lr=0"))
+        assert evaluated(name)["bpb"] == found["val_bpb"]
+        assert np.sign(found["parent"]["val_bpb"] - found["val_bpb"]) == (name == "helps")

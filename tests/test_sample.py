@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import output, refused
+from conftest import fit, script, toy_text
+
+import prepare
+import sample
+from checkpoint import load_run
+from model import GPT
+
+
+@pytest.mark.parametrize(
+    "temperature, top_k, top_p, weights",
+    [(0.5, 0, 1, [9, 100, 1, 36]), (1, 0, 0.7, [0, 5, 0, 3]), (1, 3, 1, [3, 10, 0, 6]), (0, 0, 1, [0, 1, 0, 0])],
+)
+def test_tokens_are_drawn_with_the_right_probabilities(temperature, top_k, top_p, weights):
+    logits, rng = torch.tensor([3, 10, 1, 6]).log(), torch.Generator().manual_seed(0)
+    drawn = [sample.choose(logits, temperature, top_k, top_p, rng) for _ in range(2000)]
+    assert np.bincount(drawn, minlength=4) / 2000 == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
+
+
+def test_greedy_text_is_the_likeliest_in_the_order_given(run):
+    loaded, prompt = load_run(run), toy_text(5) + "my"  # longer than the context
+    tokens = loaded.tokenizer.encode(prompt)
+    for _ in range(5):
+        tokens = np.append(tokens, loaded.logits(tokens[-16:], "2,2")[-1].argmax())
+    assert loaded.generate(prompt, "2,2", temperature=0, max_new_tokens=5) == loaded.tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    "text, arguments, expected",
+    [
+        ("my the", "--start 'my ' --max_new_tokens 1", "my the"),
+        ("漢🙂EN!END.", "--start 漢 --stop END", "漢🙂EN!"),
+        ("a\x1b[2J\x07b!", "--start a --stop !", r"a\x1b[2J\x07b"),
+    ],
+)
+def test_a_model_that_knows_one_text_goes_on_with_it(run, toy, monkeypatch, text, arguments, expected):
+    logits = 30 * torch.eye(280)[toy.tokenizer.encode(text).tolist()]
+    opening = load_run(run).facts["opening"]
+    monkeypatch.setattr(GPT, "predict", lambda self, x, idx: logits[(idx != opening).cumsum(1) % len(logits)])
+    assert output(sample, "run --temperature 0 " + arguments) == expected + "\n"
+
+
+def test_any_prompt_is_continued_from_a_flag_or_a_file(run):
+    for prompt in "", "<|endoftext|> 漢🙂", "long\n" * 50:
+        Path("prompt.txt").write_bytes(prompt.replace("\n", "\r\n").encode("utf-8-sig"))
+        shown = output(sample, f"run --start '{prompt}' --max_new_tokens 9 --num_samples 2")
+        assert shown == output(sample, "--out_dir=run --start=FILE:prompt.txt --max_new_tokens=9 --num_samples=2")
+        first, second = (text.removeprefix(prompt) for text in shown.split("---------------\n"))
+        assert first != second and first.strip()
+    for flag in "start=FILE:absent top_p=0 temperature=nan num_samples=0 top_k=-1".split():
+        with refused(flag.rpartition(":")[2].partition("=")[0]):
+            output(sample, "run --" + flag)
+
+
+def test_a_model_that_predicts_only_broken_characters_still_prints_text(run, monkeypatch):
+    monkeypatch.setattr(
+        GPT, "predict", lambda self, x, idx: 30 * torch.eye(280)[idx * 0 + 0x9F]
+    )  # of 🙂, the second byte
+    assert len(output(sample, "run --start 🙂 --temperature 0 --max_new_tokens 9")) > 4
+
+
+@pytest.mark.parametrize("end", [".\n\n", ". "])
+def test_with_no_prompt_it_starts_from_a_token_that_training_saw(end):
+    Path("toy.txt").write_bytes(toy_text().replace(".\n", end).encode())
+    output(prepare, "--input toy.txt --vocab_size 300")
+    run, contexts = load_run(fit("run", "--max_iters=1")), []
+    run.model.wte.register_forward_pre_hook(lambda _, args: contexts.append(args[0].item()))
+    run.generate(max_new_tokens=1)
+    assert contexts[0] in run.tokens("train")
+
+
+@pytest.mark.slow
+def test_a_prompt_takes_escapes_and_redirected_text_is_utf8(run):
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert script("sample.py", run, r"--start=زبان\n\ta\\nb", "--max_new_tokens=0", env=env).stdout == "زبان\n\ta\\nb\n"
