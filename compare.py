@@ -63,15 +63,17 @@ def _print_table(lines: list[dict[str, str]]) -> None:
     say(report.table([dict.fromkeys(columns, "") | line for line in lines], for_terminal=True) + "\n")
 
 
-def _code(record: Record) -> source.Source:
-    """The copy in the run's folder, unless another run has taken the folder since."""
+def _code(name: str, record: Record) -> Path | None:
+    """The copy in the run's folder. Another run may have taken the folder that a result file names."""
     folder = Path(record["config"]["out_dir"])
-    return source.read(folder / "source") if folder.is_dir() and records.alike(record, records.of_run(folder)) else {}
+    if (folder / "source").is_dir() and (Path(name).is_dir() or records.alike(record, records.of_run(folder))):
+        return folder / "source"
+    return None
 
 
 def _print_edits(first: str, second: str, runs: dict[str, Record]) -> None:
     """The lines in which two runs' copies of the code differ."""
-    old, new = _code(runs[first]), _code(runs[second])
+    old, new = (source.read(code) if (code := _code(name, runs[name])) else {} for name in (first, second))
     if not (old and new):
         return say(f"The code of {second} differs, but no copy was found for {second if old else first}.\n")
     lines: list[str] = []
@@ -88,16 +90,16 @@ def _print_more_seeds(runs: dict[str, Record]) -> None:
     say("A gap between single runs can be luck. For three seeds of each, and an interval:")
     commands, folders = [], []
     for name, record in runs.items():
-        folder = Path(record["config"]["out_dir"])
-        if "arguments" not in record or not _code(record):
+        code = _code(name, record)
+        if not code or "arguments" not in record:
             return say("  " + system.command("reproduce", "CONFIG.py", "OTHER_CONFIG.py", "--seeds", "1,2,3"))
-        code, arguments = folder / "source", []
+        arguments = []
         for i, word in enumerate(record["arguments"]):
             copies = [code / "config" / f"{number}{Path(word).name}" for number in (f"{i}-", "")]
             arguments.append(word if word.startswith("--") else next(filter(Path.exists, copies), word))
         folders.append(name)
         for seed in [seed for seed in (1, 2, 3) if seed != record["seed"]][:2]:
-            folders.append(f"{folder}-seed{seed}")
+            folders.append(f"{code.parent}-seed{seed}")
             commands.append(
                 system.command("train", *arguments, f"--seed={seed}", f"--out_dir={folders[-1]}", code=code)
             )
