@@ -1,15 +1,25 @@
-"""Evaluate Kneser-Ney n-grams of config/scarce.py's text. Val chooses n, and only that one is evaluated on test."""
+"""Evaluate Kneser-Ney n-grams of config/scarce.py's text: python -m docs.records.scarce_ngram
 
+Val chooses n, and only that one is evaluated on test.
+"""
+
+import contextlib
 import json
+import sys
 
 import numpy as np
 import torch
 
+import evaluate
+import hardware
+import prepare
+from dataset import Dataset, spread
 from extras.recipe.ngram import Ngram
-from support import hardware, scoring
-from support.dataset import Dataset, spread
 
 TRAIN_TOKENS, CONTEXT, STRIDE = 12_500, 128, 64
+
+with contextlib.redirect_stdout(sys.stderr):  # standard output is for the result
+    prepare.ensure("shakespeare")
 data = Dataset("shakespeare")
 
 
@@ -17,10 +27,10 @@ def score(n: int, split: str) -> float:
     train, tokens = spread(data.tokens("train"), TRAIN_TOKENS), data.tokens(split)
     ngram = Ngram(data.tokenizer.vocab_size, share=1, texts=[train], n=n)
     text, bits = torch.from_numpy(tokens.astype(np.int64)), np.zeros(len(tokens))
-    for start, first, end in scoring.windows(len(tokens), CONTEXT, STRIDE):
+    for start, first, end in evaluate.windows(len(tokens), CONTEXT, STRIDE):
         probs = ngram.probs(text[None, start : end - 1], end - first)[0]
         bits[first:end] = -probs.gather(1, text[first:end, None])[:, 0].log2()
-    return round(scoring.bpb(bits, tokens, data.tokenizer), 6)
+    return round(evaluate.bpb(bits, tokens, data.tokenizer), 6)
 
 
 by_n = {n: score(n, "val") for n in (2, 3, 4)}
