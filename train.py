@@ -345,8 +345,11 @@ class Training:
         """What to type, in order to have another value of an option that resuming cannot change."""
         if name in cfg.marked("shapes_model"):
             return "leave it out, or train a new run"
-        command = system.command("train", f"--init_from={cfg.out_dir}", f"--{name}={getattr(cfg, name)}")
-        return f"leave it out, or fine-tune these weights in a new run, with your other options: {command}"
+        flags = f"--init_from={cfg.out_dir}", f"--{name}={getattr(cfg, name)}"
+        return (
+            "leave it out, or fine-tune these weights in a new run (prepare any new text with --tokenizer_from "
+            f"{cfg.out_dir} first): {system.command('train', *saved['stats'].get('arguments', []), *flags)}"
+        )
 
     @classmethod
     def start(cls, cfg: Any, saved: Stored, files: list[Path], flags: Values, began: float) -> "Training":

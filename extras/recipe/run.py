@@ -13,7 +13,7 @@ import model as core
 from checkpoint import Run, Stored
 from evaluate import Bits, Predictions, Span
 from extras import options
-from extras.recipe import gpt, ngram, reuse
+from extras.recipe import additions, gpt, ngram, reuse
 from programs import Order
 from sample import Predictor
 from system import say, warn
@@ -23,7 +23,8 @@ class RecipeRun(Run):
     Config = options.Config
 
     def build_model(self, config: Any) -> Any:
-        if gpt.GPT is not core.GPT:  # model.py has been reloaded, so its subclass must be too
+        if gpt.GPT is not core.GPT:  # model.py has been reloaded, so what builds on it must be too
+            importlib.reload(additions)
             importlib.reload(gpt)
         return gpt.RecipeGPT(config, self.tokenizer.by_id)
 
