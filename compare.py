@@ -78,8 +78,11 @@ def _print_edits(first: str, second: str, runs: dict[str, Record]) -> None:
         return say(f"The code of {second} differs, but no copy was found for {second if old else first}.\n")
     lines: list[str] = []
     for file in sorted(old | new, key=lambda name: (name not in old or name not in new, "/" in name)):
-        if source.digest(old.get(file, b"")) != source.digest(new.get(file, b"")):
-            before, after = (code.get(file, b"").decode(errors="replace").splitlines() for code in (old, new))
+        # What a config file of only one run sets is in the table of options, unless it also defines a sampler.
+        both = old.get(file, b"") + new.get(file, b"")
+        only_sets_options = file.startswith("config/") and not (file in old and file in new) and b"sampler" not in both
+        if not only_sets_options and source.digest(old.get(file, b"")) != source.digest(new.get(file, b"")):
+            before, after = (copy.get(file, b"").decode(errors="replace").splitlines() for copy in (old, new))
             lines += difflib.unified_diff(before, after, f"{file} of {first}", f"{file} of {second}", n=1, lineterm="")
     more = [f"... and {len(lines) - _MOST_LINES} more lines"] if len(lines) > _MOST_LINES else []
     say("\n".join([*lines[:_MOST_LINES], *more, ""]))
@@ -98,12 +101,13 @@ def _print_more_seeds(runs: dict[str, Record]) -> None:
             copies = [code / "config" / f"{number}{Path(word).name}" for number in (f"{i}-", "")]
             arguments.append(word if word.startswith("--") else next(filter(Path.exists, copies), word))
         folders.append(name)
-        for seed in [seed for seed in (1, 2, 3) if seed != record["seed"]][:2]:
+        has_seed = [] if record["changes"] else [record["seed"]]  # a run that changed on resuming is like no other
+        for seed in sorted({1, 2, 3}.difference(has_seed)):
             folders.append(f"{code.parent}-seed{seed}")
             commands.append(
                 system.command("train", *arguments, f"--seed={seed}", f"--out_dir={folders[-1]}", code=code)
             )
-    say("\n".join(f"  {command}" for command in [*commands, system.command("compare", *folders)]))
+    say("\n".join(f"  {command}" for command in [*dict.fromkeys(commands), system.command("compare", *folders)]))
 
 
 def _path(run: Run | str | Path) -> Path:

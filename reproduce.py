@@ -202,13 +202,13 @@ def main(argv: list[str] | None = None) -> None:
     if todo := [job for job in planned if not job.result()]:
         devices = _devices(todo[0].cfg.device)
         slots = list(itertools.islice(itertools.cycle(devices), min(args.jobs or len(devices), len(todo))))
-        speed_file = todo[0].folder.with_name(f"speed-{todo[0].cfg.scale}-{slots[0].partition(':')[0]}.txt")
-        say(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time\n{jobs.forecast(todo, speed_file)}")
+        say(f"{len(todo)} of {len(planned)} runs to do, {len(slots)} at a time")
+        say(jobs.forecast(planned, len(slots))[0])
     if args.plan:
         return
     failures = 0
     if todo:
-        runner = jobs.Runner(slots, max(1, torch.get_num_threads() // len(slots)), deadline, speed_file)
+        runner = jobs.Runner(slots, max(1, torch.get_num_threads() // len(slots)), deadline)
         runner.run(todo)
         failures = runner.failures
     if (out / "records").is_dir():

@@ -3,6 +3,7 @@
 import itertools
 import os
 import queue
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from urllib.parse import quote
+
+import numpy as np
 
 import checkpoint
 import dataset
@@ -28,7 +31,7 @@ from journal import DEADLINE
 from system import InputError, say
 
 _LONGEST_TAG = 120  # characters; a row's name has to fit in a file's name
-_TIMED_SECONDS = 60  # of training, before the speed is known well enough for a forecast
+_POLL_SECONDS = 30  # between looks at whether a run has measured its speed yet
 
 
 class Job:
@@ -103,31 +106,34 @@ class Job:
         rows = checkpoint.read_log(self.folder)
         return self.flops_per_step * (self.cfg.max_iters - (rows[-1]["step"] if rows else 0))
 
+    def flops_per_second(self) -> list[float]:
+        """The last speed that its training printed, if there is one."""
+        output = self.folder / "output.txt"
+        speeds = re.findall(rb"([\d,]+) tokens/s", output.read_bytes()) if output.exists() else []
+        flops_per_token = self.flops_per_step / (self.cfg.batch_size * self.cfg.block_size)
+        return [flops_per_token * int(speed.replace(b",", b"")) for speed in speeds[-1:] if flops_per_token]
 
-def forecast(jobs: list[Job], speed_file: Path) -> str:
-    """How much training is ahead and, once this machine's FLOP/s have been measured, about how long that takes."""
-    flops = sum(job.flops_left() for job in jobs)
-    line = (
-        f"{flops / 1e12:,.3g} TFLOP of training ahead"
-        if flops < 1e15
-        else f"{flops / 1e15:,.1f} PFLOP of training ahead"
-    )
-    if speed_file.exists():
-        minutes = flops / float(speed_file.read_text()) / 60
-        line += ", which takes about " + (f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes")
-        line += " at the speed measured here"
-    else:
-        line += "; the time follows once a run has measured the speed"
-    timed_minutes = sum(job.cfg.minutes for job in jobs)
-    return line + (f"; and {timed_minutes:g} minutes of runs with --minutes" if timed_minutes else "")
+
+def forecast(jobs: list[Job], workers: int) -> tuple[str, bool]:
+    """How much training is left of these jobs and about how long it takes, and whether that time is known yet."""
+    todo = [job for job in jobs if not job.result()]
+    flops = sum(job.flops_left() for job in todo)
+    speeds = [speed for job in jobs for speed in job.flops_per_second()]
+    amount = f"{flops / 1e12:,.1f} TFLOP of training ahead" if flops else "only timed runs or evaluations are ahead"
+    if flops and not any(speeds):
+        return f"{amount}; the time follows once a run has measured the speed", False
+    minutes = sum(job.cfg.minutes for job in todo) + (flops and flops / np.mean(speeds) / 60)
+    minutes /= max(1, min(workers, len(todo)))
+    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(1, minutes):.0f} min"
+    return f"{amount}: about {duration} at the speed measured here", True
 
 
 class Runner:
     """Runs jobs as subprocesses, one on each device at a time."""
 
-    def __init__(self, devices: list[str], threads: int, deadline: float, speed_file: Path) -> None:
+    def __init__(self, devices: list[str], threads: int, deadline: float) -> None:
         """At the deadline, a value of time.time(), train.py saves and stops; nothing else is interrupted."""
-        self.workers, self.deadline, self.speed_file = len(devices), deadline, speed_file
+        self.workers, self.deadline = len(devices), deadline
         self.env = os.environ | {"OMP_NUM_THREADS": str(threads), DEADLINE: str(deadline)}
         self.free_devices: queue.SimpleQueue[str] = queue.SimpleQueue()
         for device in devices:
@@ -153,19 +159,16 @@ class Runner:
                 raise
 
     def _watch(self, jobs: list[Job], running: set) -> None:
-        """Wait for the jobs. After a minute of training, and after each job, say how long the rest will take."""
-        began, flops_then = time.time(), sum(job.flops_left() for job in jobs)
+        """Wait for the jobs. As soon as the speed is known, and after each job, say how long the rest will take."""
         announced = False
         while running:
-            done, running = wait(running, _TIMED_SECONDS, "FIRST_COMPLETED")
+            done, running = wait(running, _POLL_SECONDS, "FIRST_COMPLETED")
             for future in done:
                 future.result()  # to raise what it raised
-            flops_done = flops_then - sum(job.flops_left() for job in jobs)
-            if flops_done > 0:
-                system.write_atomically(self.speed_file, b"%g" % (flops_done / (time.time() - began)))
-                if running and (done or not announced) and time.time() < self.deadline:
-                    say(forecast([job for job in jobs if not job.result()], self.speed_file))
-                    announced = True
+            if running and (done or not announced) and time.time() < self.deadline:
+                line, announced = forecast(jobs, self.workers)
+                if announced:
+                    say(line)
 
     def _do(self, job: Job) -> None:
         # Each worker starts one whatever the time, so that even the shortest call gets somewhere.

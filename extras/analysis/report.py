@@ -126,7 +126,7 @@ def _gap(name: str, rows: Rows) -> str:
         )
     if control == name:
         return ""
-    return pairing.gap(seeds, rows[control]) + ("" if control == "baseline" else f" from {quoted(control)}")
+    return pairing.gap(seeds, rows[control]) + ("" if control == "baseline" else f", against {quoted(control)}")
 
 
 def cells(name: str, rows: Rows) -> Line:
