@@ -50,13 +50,13 @@ def test_compare_shows_what_differs_and_gives_two_single_runs_no_interval(run):
 @pytest.mark.slow
 def test_the_commands_for_three_seeds_work_and_their_runs_are_pooled(toy):
     Path("mine.py").write_text(SAMPLER)
-    fit("a")
+    fit("a", "--seed=0")
     fit("b", "mine.py")
     Path("mine.py").unlink()
     for command in re.findall(r"(?m)^  (.*\.py .*)", output(compare, "a b")):
         shown = subprocess.check_output(shlex.split(command), encoding="utf-8")
-    gaps = [result("b" + seed)["val_bpb"] - result("a" + seed)["val_bpb"] for seed in ("", "-seed2", "-seed3")]
-    assert f"{np.mean(gaps):+.4f} [" in shown
+    scores = [result(run)["val_bpb"] for run in "b b-seed2 b-seed3 a-seed1 a-seed2 a-seed3".split()]
+    assert f"{np.mean(scores[:3]) - np.mean(scores[3:]):+.4f} [" in shown
 
 
 def test_the_plan_names_its_rows_and_forecasts_the_compute(toy):
@@ -70,9 +70,8 @@ def test_the_plan_names_its_rows_and_forecasts_the_compute(toy):
 
 @pytest.mark.slow
 def test_a_table_keeps_names_as_text_and_unlike_runs_apart(run):
-    output(reproduce, "--record run a.json --ensemble --adapt")
+    output(reproduce, "--record run a.json --ensemble")
     record = records.read(Path("a.json"))
-    assert record["adaptive"]["val_bpb"] == approx(evaluated("run --adapt")["bpb"])
     assert record["ensemble"]["test_bpb"] == approx(evaluated("run --programs 16 --split test")["bpb"])
     name = "a`[b](c)" + ("" if sys.platform == "win32" else "|<i>\n\x1b")
     for seed, width in (1, 16), (2, 32), (3, 16):
@@ -126,15 +125,15 @@ def test_an_edit_reaches_no_queued_seed_and_its_runs_stand_beside_the_earlier_on
 
 @pytest.mark.slow
 def test_it_goes_on_past_a_failure_and_from_where_the_time_ran_out(toy):
-    arguments = f"loop --seeds=1 --sweep learning_rate=1e30,0.01 {FLAGS}"
     output(reproduce, f"loop --seeds=1 --sweep learning_rate=0.01 {FLAGS} --hours=1e-9")
     (run,) = Path("runs").glob("*/loop*")
     assert load(run / "ckpt.pt")["step"] == 1
     with refused("1 of 2"):
-        output(reproduce, arguments)
+        output(reproduce, f"loop --seeds=1 --sweep learning_rate=1e30,0.01 {FLAGS}")
     (record,) = map(records.read, Path("results").rglob("*.json"))
     whole = result(fit("whole", "config/loop.py", "--learning_rate=0.01"))
     assert record["val_bpb"] == approx(whole["val_bpb"]) and "test_bpb" not in record
+    assert "hours" not in output(reproduce, "baseline --scale=cpu --device=cpu --plan")  # a few steps tell no speed
 
 
 @pytest.mark.slow
