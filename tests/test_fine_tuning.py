@@ -83,6 +83,7 @@ def test_the_parent_competes_in_the_score_that_is_reported(toy, rate, improves):
     assert found["val_bpb"] < start if improves else found["val_bpb"] == start
 
 
+@pytest.mark.slow
 def test_the_ngram_counts_both_texts_unless_that_spoils_it(toy):
     fit("parent", "--ngram=0.5", "--max_iters=2")
     Path("in").mkdir()

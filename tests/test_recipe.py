@@ -231,6 +231,7 @@ def test_a_run_fills_its_minutes_is_sized_by_the_speed_and_can_be_repeated(clock
     assert re.search("n_embd +16 +8", shown) and "±" not in shown  # so they are not pooled as seeds
 
 
+@pytest.mark.slow
 def test_max_epochs_ends_it_sooner_a_short_text_is_evaluated_early_and_too_little_time_is_refused(clock):
     output(train, UNTIMED + " --minutes=5 --max_epochs=2.5 --train_tokens=256 --out_dir=run")  # 4 steps to an epoch
     assert {4, 5, 7, 10} <= {row["step"] for row in load_run("run").log if "val_bpb" in row} <= set(range(11))
