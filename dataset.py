@@ -10,6 +10,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,7 @@ class Tokenizer:
         self.token_bytes = np.array([len(token) for token in ranks])  # each token's length
 
     def encode(self, text: str) -> np.ndarray:
-        parts = [np.array(self.encoding.encode_ordinary(piece), np.uint16) for piece in pieces(text)]
-        return np.concatenate([np.empty(0, np.uint16), *parts])
+        return np.fromiter(chain.from_iterable(map(self.encoding.encode_ordinary, pieces(text))), np.uint16)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.encoding.decode(list(map(int, tokens)))
@@ -120,11 +120,12 @@ def write(name: str, splits: Splits, tokenizer: Tokenizer) -> Json:
     # Staged inside the dataset's folder, so that deleting the folder deletes every copy of the text.
     with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as staging:
         for split in SPLITS:
-            tokens = tokenizer.encode(join(splits[split]))
             works = [{"title": title, "bytes": len(text.encode())} for title, text in splits[split]]
+            tokens = tokenizer.encode(join(splits[split]))
             meta |= _describe(split, tokens, works, tokenizer)
             Path(staging, f"{split}.bin").write_bytes(tokens.data)
-        Path(staging, "meta.json").write_text(json.dumps(meta, indent=1))
+        with open(Path(staging, "meta.json"), "w") as file:
+            json.dump(meta, file, indent=1)
         shutil.move(staging, folder / ".ready")  # from here on, the new dataset counts
     exists(name)
     return meta

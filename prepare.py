@@ -84,8 +84,8 @@ def _download(variable: str, urls: list[str], is_whole: Callable[[str], object])
     )
 
 
-def _checksum(raw: bytes) -> str:
-    return hashlib.sha256(raw).hexdigest()[:16]
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _hold_out(works: Works, val: list[str], test: list[str]) -> Splits:
@@ -132,7 +132,7 @@ def _pydoc() -> Splits:
 
 def _tinyshakespeare() -> Splits:
     """nanoGPT's split, which has no test."""
-    text = _download("TINYSHAKESPEARE_SOURCE", [TINY_URL], lambda text: _checksum(text.encode()) == TINY_SHA256)
+    text = _download("TINYSHAKESPEARE_SOURCE", [TINY_URL], lambda text: _checksum(text) == TINY_SHA256)
     cut = int(0.9 * len(text))
     return {"train": [("input.txt", text[:cut])], "val": [("input.txt", text[cut:])], "test": []}
 
@@ -165,7 +165,7 @@ def note_edition(data: Dataset) -> None:
     """Say so if this is Shakespeare, but not byte for byte the text that the post used."""
     if data.name in _SHAKESPEARES:
         for split, expected in REFERENCE_SHA256.items():
-            if _checksum(data.tokenizer.encoding.decode_bytes(data.tokens(split).tolist())) != expected:
+            if _checksum(data.tokenizer.decode(data.tokens(split))) != expected:
                 outcome = "are still" if is_the_posts_text(data) else "are not"
                 return system.warn(
                     f"note: this edition of Shakespeare differs from the post's, first in {split}. Scores are "

@@ -76,6 +76,10 @@ def split(files, flags=""):
     return texts("in")
 
 
+def brief(value):
+    return str(value)[:12]
+
+
 def lines(*parts):
     return sorted(re.findall(r"\S.*", "\n".join(parts)))
 
@@ -130,7 +134,7 @@ def test_a_table_with_one_column_is_never_split(rows):
         ([{"map": {f"k{i}": {"a.b": [song]}, f"r{i}": {"a.b": None}}} for i, song in enumerate(SONGS)], "map"),
         ({"songs": SONGS}, "songs"),
     ],
-    ids=lambda value: str(value)[:12],
+    ids=brief,
 )
 def test_json_gives_its_documents_unasked_or_by_a_part_of_their_path(content, field):
     assert read("a.json", content) == read("a.json", content, field) == SONGS
@@ -144,6 +148,8 @@ def test_json_gives_its_documents_unasked_or_by_a_part_of_their_path(content, fi
         ("a.csv", "Posts\nid, email, text\n1, u@a.b, so it is\n", "", ["so it is"]),
         ("a.csv", "n,What did you like best?\n1,the end\n", "'what did you like best?'", ["the end"]),
         ("a.csv", "A title\ntext\nthe end\n", "text", ["the end"]),
+        ("a.csv", "\n".join(["A title", "", "text", *A]), "", A),
+        ("a.csv", 'Posts, notes, and more\nemail, text\nu@a.b, "so, it is"\nv@a.b, no', "", ["so, it is", "no"]),
         ("a.csv", "q,a\nwhy,so\nq,a\nhow,thus\n", "a q", ["so\nwhy", "thus\nhow"]),
         ("a.tsv", 'n\ttext\n1\t"Yes," I said\n2\tno\n', "", ['"Yes," I said', "no"]),
         ("a.txt", {"x": PAIRS}, "x.a x.hint q", ["just so\nwhy so?", "like this\nhow?"]),
@@ -164,7 +170,7 @@ def test_json_gives_its_documents_unasked_or_by_a_part_of_their_path(content, fi
         ),
         ("a.txt", BOOK % "a\n" + "SMALL PRINT\n*** END: FULL LICENSE ***\nb", "", ["a\nb"]),
     ],
-    ids=lambda value: str(value)[:12],
+    ids=brief,
 )
 def test_each_kind_of_record(name, content, fields, expected):
     assert read(name, content, fields) == expected
@@ -184,11 +190,12 @@ def test_a_file_in_another_encoding_is_not_skipped_and_the_flag_that_is_offered_
         ("a.csv", table([["-it's [a]", "B.c"], *zip(A[:50], A[50:] + B, strict=True)])),
         ("a.jsonl", json_lines([{"a": a} for a in A] + [{"b": b} for b in B])),
         ("a.jsonl", json_lines([{"a": a, "b": None} for a in A] + [{"a": None, "b": b} for b in B])),
+        ("a.csv", table([["a", "b"], *([a, ""] for a in A), *(["", b] for b in B)])),
         ("a.jsonl", json_lines(A + [{"b": {"$c": [b]}} for b in B])),
         ("a.json", {"old": [{"t": a} for a in A], "new": [{"t": b} for b in B]}),
         ("a.json", [{"t": a, "replies": B[i : i + 1]} for i, a in enumerate(A)]),
     ],
-    ids=lambda value: str(value)[:12],
+    ids=brief,
 )
 @pytest.mark.parametrize("first_try", ["", "--field=nope"])
 def test_prose_under_another_key_stops_it_and_the_fields_that_are_offered_give_all_of_it(name, content, first_try):
@@ -222,6 +229,9 @@ CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
         ({"a.csv": "Posts\n1,u@a.b,a b\n2,v@a.b,c d\n"}, "", "no header"),
         ({"a.csv": "yes,so it is\nno,it is not\nyes,it may be\n"}, "", "no header"),
         ({"a.csv": prose(9)}, "", "no header"),
+        ({"a.csv": '""'}, "", "no header"),
+        ({"a.csv": "Posts\nu@a.b, so it is\nv@a.b, it is, or not\nw@a.b, no\n"}, "", "no header"),
+        ({"a.csv": "Posts\nn,text\n1,a, b\n2,a, b, c\n3,c, d\n"}, "", "line 3 has 3 cells"),
         ({"a.csv": "link,text\nhttp://a.b/c,\n"}, "", "no text.*--raw"),
         ({"a.csv": "price,city\n" + "1,New York\n2,Oslo\n" * 50}, "", "no text.*categories"),
         ({"a.jsonl": '{"t": "a"}\n\n{"t": "b\n{"t": "c"}'}, "", "line 3 is broken"),
@@ -231,11 +241,16 @@ CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
         # Over 5% of the files or of their bytes, for each reason that there is.
         (CHAPTERS | {"a.DOCX": "x"}, "", "move it out.*\n.*save as plain text.*a.DOCX"),
         ({f"{i}.txt": prose(1, i) for i in range(40)} | {"a.zip": "x" * 200}, "", "unpack.*a.zip"),
+        (  # 4% of each file, and 4% of the files
+            {f"{i}.json": [{"a": A[:24]}, {"b": B[0]}] for i in range(24)} | {"a.pdf": "x"},
+            "",
+            "left out.*\n.*a.pdf\n.*--field",
+        ),
         (CHAPTERS | {".drafts/a.md": prose(30)}, "", "rename.*drafts"),
         (CHAPTERS | {"train.txt": prose(9), "test.txt": prose(9)}, "", "ch0.txt.*left out.*--val"),
         ({"dev/a.txt": prose(99), "b.txt": prose(9)}, "", "nothing is named train.*--val"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=brief,
 )
 def test_bad_input_names_its_cause_and_nothing_is_written(files, flags, cause):
     with pytest.raises(InputError, match=cause):
@@ -258,9 +273,8 @@ def test_the_size_limit_is_checked_before_reading(monkeypatch):
 def test_a_messy_folder_is_read_whole_and_once_and_says_what_it_skipped(capsys):
     prose_files = {f"{i}.md": prose(9, 10 + i).rstrip() for i in range(40)}
     strays = {"empty": "", "Thumbs.db": b"\xd0\xcf\0\0", "a.gz": "x", ".git/a.txt": "x", "n.json": [1]}
-    others = {"a.csv": table([["x"], *zip(A)]), "b.jsonl": json_lines(B), "copy\x1b of 1.md": prose(9, 11)}
-    if os.name == "nt":  # which allows no such name
-        del others["copy\x1b of 1.md"]
+    copy = "copy of 1.md" if os.name == "nt" else "copy\x1b of 1.md"  # Windows allows no such name
+    others = {"a.csv": table([["x"], *zip(A)]), "b.jsonl": json_lines(B), copy: prose(9, 11)}
     parts = split(prose_files | strays | others, "--field=x --shuffle")
     assert lines(*parts) == lines(*prose_files.values(), *A, *B)
     out = capsys.readouterr().out
@@ -285,6 +299,12 @@ def test_records_are_held_out_whole_and_none_holds_the_separator(song, tabs, cap
     assert sorted(record for part in parts for record in part.split(separator)[:-1]) == sorted(records)
     out = capsys.readouterr().out
     assert f"--stop {separator!r}" in out and " 0% of val and 0% of test" in out
+
+
+def test_val_lists_each_of_its_records_however_many_there_are():
+    _, val, _ = split({"a.jsonl": json_lines(f"name {i}" for i in range(1, 12_000))})
+    titles = [work["title"] for work in Dataset("in").meta["val_works"]]
+    assert titles == [f"a.jsonl, record {number}" for number in re.findall(r"\d+", val)]
 
 
 def test_raw_keeps_the_markup():

@@ -90,7 +90,8 @@ def test_a_failed_download_leaves_nothing_and_names_the_remedies(serve):
     serve("/blocked", "/cut")
     with pytest.raises(InputError, match="blocked.*cut.*SHAKESPEARE_SOURCE.*pydoc"):
         prepare.main([])
-    assert script("prepare.py", env=os.environ | {"SHAKESPEARE_SOURCE": prepare.URLS[0]}).returncode == 3
+    for name in "prepare.py", "train.py":
+        assert script(name, env=os.environ | {"SHAKESPEARE_SOURCE": prepare.URLS[0]}).returncode == 3
     assert not os.listdir()
 
 

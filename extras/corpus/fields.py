@@ -24,9 +24,11 @@ _WORD = re.compile(r"\s*[A-Za-z][A-Za-z'.,;!?-]*\s*")  # a label that is no id, 
 _MID_SENTENCE = re.compile(r"^[ ,.:;]| $")  # how a span of formatted text tends to begin or end
 
 Field = tuple[str, ...]
+Fields = list[Field]
+Letters = Counter[Field]  # how many each field holds, in the file's order
 
 
-def as_flags(fields: list[Field]) -> str:
+def as_flags(fields: Fields) -> str:
     """What to type in a shell to choose these fields."""
     return " ".join(f"--field={shlex.quote('.'.join(field))}" for field in fields)
 
@@ -34,13 +36,14 @@ def as_flags(fields: list[Field]) -> str:
 # ---- Finding the fields ----
 
 
-def survey(batches: Iterable[Any], asked: list[str]) -> tuple[Counter[Field], set[Field]]:
-    """The number of letters in each field that holds strings, in the file's order. And which fields are columns.
+def survey(batches: Iterable[Any], asked: list[str]) -> tuple[Letters, set[Field]]:
+    """The letters of each field that holds strings, and which of those fields are columns.
 
-    A column is a field that holds one string in every record, as all of a table's do.
+    A column holds one string in every record, and most are not empty. A field that is mostly empty may hold the text
+    of just those records that have none in the main field.
     """
     named_keys = set(".".join(asked).split("."))
-    letters: Counter[Field] = Counter()
+    letters = Letters()
     columns = set()
 
     def visit(values: list[Any], field: Field) -> None:
@@ -61,7 +64,7 @@ def survey(batches: Iterable[Any], asked: list[str]) -> tuple[Counter[Field], se
         if named_keys.isdisjoint(children) and _are_ids(list(children), everything):
             return visit(everything, (*field, "*"))
         for key, child_values in children.items():
-            if Counter(map(type, child_values))[str] == kinds[dict] > 1:
+            if Counter(map(type, child_values))[str] == kinds[dict] > max(1, 2 * child_values.count("")):
                 columns.add((*field, key))
             visit(child_values, (*field, key))
 
@@ -94,11 +97,11 @@ def _count_letters(texts: list[str]) -> int:
 # ---- Choosing among them ----
 
 
-def matching(letters: Counter[Field], columns: set[Field], asked: str) -> list[Field]:
+def matching(letters: Letters, columns: set[Field], asked: str) -> Fields:
     """The fields that one --field means. It may give just a part of a path, and in any case of letters."""
     pattern = asked.strip().casefold()
     whole = []
-    partial: Counter[Field] = Counter()
+    partial = Letters()
     for field in letters:
         name = ".".join(field)
         if name == asked:
@@ -110,7 +113,7 @@ def matching(letters: Counter[Field], columns: set[Field], asked: str) -> list[F
     return whole or main_field(partial, columns)[0]
 
 
-def main_field(letters: Counter[Field], columns: set[Field]) -> tuple[list[Field], float]:
+def main_field(letters: Letters, columns: set[Field]) -> tuple[Fields, float]:
     """The field with nearly all of the words, if there are any words, and the share of the prose that it leaves out.
 
     The columns beside that field are not prose. Any other field may be: records with their text under another key, a
@@ -130,7 +133,7 @@ def main_field(letters: Counter[Field], columns: set[Field]) -> tuple[list[Field
     )
 
 
-def suggest(letters: Counter[Field]) -> str:
+def suggest(letters: Letters) -> str:
     """The flags for the fields that have at least a twentieth of the letters of the largest, in the file's order."""
     most = max(letters.values(), default=0)
     return as_flags([field for field in letters if 20 * letters[field] >= most][:50])
@@ -139,7 +142,7 @@ def suggest(letters: Counter[Field]) -> str:
 # ---- Putting their text together ----
 
 
-def documents(value: Any, fields: list[Field]) -> list[str]:
+def documents(value: Any, fields: Fields) -> list[str]:
     """The text of each record. The records are the items of the first list, or object of ids, on the fields' paths."""
     if isinstance(value, list) and not all(map(_is_chat_turn, value)):
         return [_text(record, fields) for record in value]
@@ -165,7 +168,7 @@ def _is_lines(value: Any) -> bool:
     return is_short_list and all(isinstance(item, str) and "\n" not in item for item in value)
 
 
-def _children(value: dict[str, Any], fields: list[Field]) -> Iterator[tuple[Any, list[Field]]]:
+def _children(value: dict[str, Any], fields: Fields) -> Iterator[tuple[Any, Fields]]:
     """Each part of an object that the fields lead into, with the rest of their paths.
 
     Fields that begin alike go together, so that qas.question and qas.answer alternate. A path that ends at an object
@@ -176,7 +179,7 @@ def _children(value: dict[str, Any], fields: list[Field]) -> Iterator[tuple[Any,
         yield child, [field[1:] for field in group]
 
 
-def _text(value: Any, fields: list[Field]) -> str:
+def _text(value: Any, fields: Fields) -> str:
     """The strings at these fields of one record, one to a line."""
     if isinstance(value, str):
         return value if () in fields else ""

@@ -24,6 +24,7 @@ _STARTS_AS_JSON = re.compile(rb'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\
 _JSON_START = re.compile(r"[^\s,\ufeff]")  # of the next value; files that were joined keep their byte-order marks
 
 _UNSPLIT = "\x1f"  # the delimiter for a table of one column: a character that text does not use
+_DELIMITERS = "\x1f\t|;,"  # where two fit equally well, the earlier is taken
 # A column's name is blank, or has a letter and at most four words in 40 characters. It is not an email address, and
 # does not end as a sentence does.
 _NAME = re.compile(r"\s*|(?=.*[^\W\d_])(?!.*\w@\w)(?=.{,40}$) *\S+(?: +\S+){,3}(?<![!。])(?<![^\W\d]{4}\.) *")
@@ -32,6 +33,7 @@ _NO_HEADER = (
     "stands. If it has a header, name a column with --field"
 )
 
+Row = list[str]
 Batches = Callable[[], Iterable[Any]]
 
 
@@ -98,16 +100,16 @@ def _json_values(text: str) -> Iterator[Any]:
         yield value
 
 
-def _width(cells: list[str]) -> int:
+def _width(cells: Row) -> int:
     """The number of cells, less the empty ones with which a spreadsheet pads a row."""
     return max(i for i, cell in enumerate(cells, 1) if cell.strip())
 
 
-def _are_names(cells: list[str]) -> bool:
+def _are_names(cells: Row) -> bool:
     return all(map(_NAME.fullmatch, cells))
 
 
-def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -> Iterator[tuple[int, list[str]]]:
+def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -> Iterator[tuple[int, Row]]:
     """Each row that is not empty, from this line on, with the line that it starts on."""
     lines = map(bytes.decode, itertools.islice(io.BytesIO(content), first_line - 1, None))
     reader = csv.reader(lines, delimiter=delimiter, **options)
@@ -123,7 +125,7 @@ def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -
         ) from error
 
 
-def _regularity(rows: Iterable[list[str]]) -> float:
+def _regularity(rows: Iterable[Row]) -> float:
     """The share of the rows that have the commonest number of cells above one."""
     lengths = list(map(len, rows))
     return max((lengths.count(length) / len(lengths) for length in lengths if length > 1), default=0)
@@ -137,7 +139,7 @@ def _find_header(content: bytes, asked: list[str]) -> tuple[str, int]:
     """
     samples = {
         delimiter: dict(itertools.islice(_rows(content, delimiter, skipinitialspace=True), 200))
-        for delimiter in f"{_UNSPLIT}\t|;,"
+        for delimiter in _DELIMITERS
     }
     # --field settles it: the header is the widest row that has such a name.
     wanted = {name.strip().casefold() for name in asked}
@@ -152,9 +154,11 @@ def _find_header(content: bytes, asked: list[str]) -> tuple[str, int]:
 
     delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter].values()))
     rows = samples[delimiter]
+    if not rows:
+        raise InputError(_NO_HEADER)
     # A spreadsheet pads a title to the full length, so a row of the table must also fill as many cells as most do.
-    filled, length = (max(2, statistics.median_high([1, *map(size, rows.values())])) for size in (_width, len))
-    start = next((line for line in rows if filled <= _width(rows[line]) <= length), min(rows, default=0))
+    filled, length = (max(2, statistics.median_high(map(size, rows.values()))) for size in (_width, len))
+    start = next((line for line in rows if filled <= _width(rows[line]) <= length), min(rows))
     below = [cells for line, cells in rows.items() if line > start and cells != rows[start]]
     # However short the table is, it may have a footer and a few lines of title.
     is_split = sum(len(cells) == 1 for cells in below) <= 1 + len(below) / 10 and len(rows) <= 10 + 2 * len(below)
@@ -163,19 +167,22 @@ def _find_header(content: bytes, asked: list[str]) -> tuple[str, int]:
     line = max((line for line in rows if line <= start and _are_names(rows[line])), default=0)
     header = rows.get(line, [])
     is_repeated = any(a == b != "" for cells in below for a, b in zip(header, cells, strict=False))
-    is_list = line > 1 and len(header) == 2 and f", {header[1]}".encode() in content and all(map(_are_names, below))
-    if not is_list and is_split:  # a list such as "Lee, Ann" and "Wu, Bo", below "name", is one column
+    # "Lee, Ann" and "Wu, Bo", below "name", are a list in one column.
+    is_list = line > 1 and len(header) == 2 and ", ".join(header).encode() in content and all(map(_are_names, below))
+    if is_split and not is_list:
         if len(header) > 1 and not is_repeated:
             return delimiter, line
-        if _regularity(below) >= 0.9 and _width(rows[start]) > 1:
-            raise InputError(_NO_HEADER)  # it must not pass for one column, email addresses and all
+        # A table with no header must not pass for one column, email addresses and all. Its rows are regular or, if
+        # its text lacks quotes, they start with an id or a label where prose would start with a clause.
+        if _width(rows[start]) > 1 and (_regularity(below) >= 0.9 or all(" " not in cells[0] for cells in below)):
+            raise InputError(_NO_HEADER)
 
     rows = samples[_UNSPLIT]
-    names = [line for line, cells in rows.items() if _are_names(cells) and not re.search("[,;\t|]", cells[0])]
+    names = [line for line in rows if _are_names(rows[line]) and set(_DELIMITERS).isdisjoint(rows[line][0])]
     # A title can be told from the header only if none of the many rows below them looks like a name.
     if names and names[-1] <= min(4, len(rows) / 10):
         return _UNSPLIT, names[-1]
-    if names and names[0] == min(rows):
+    if min(rows) in names:
         return _UNSPLIT, names[0]
     raise InputError(_NO_HEADER)
 

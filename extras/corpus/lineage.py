@@ -57,7 +57,7 @@ def _found(texts: list[Stored], roots: list[Path], descendants: tuple[str, ...] 
     return found
 
 
-def history(*checkpoints: tuple[Stored, Path]) -> tuple[np.ndarray, bool]:
+def history(*checkpoints: tuple[Stored, Path]) -> tuple[seen.Hashes, bool]:
     """The hashes of all that these have trained on, and whether all of it was found. This says so if it was not."""
     hashes = []
     is_whole = True

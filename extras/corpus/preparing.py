@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 import dataset
 import prepare
 from dataset import SPLITS, Splits, Tokenizer, Works
 from extras.corpus import reading, seen, splitting
+from extras.corpus.seen import Hashes
 from system import InputError, say
 
 # GPT-4's, with combining marks and the two joiners counted as letters, so that a Hindi or Persian word stays whole.
@@ -23,7 +22,7 @@ WHOLE_WORD_PATTERN = (
 _BYTES_PER_MERGE = 300  # of train. The vocabulary grows with the text, since rare tokens cannot be learned
 _LEARN_FROM = 8_000_000  # characters; a longer text is sampled evenly, which bounds time and memory
 
-Splitter = Callable[[np.ndarray | None], Splits]  # is given the hashes of any text that it must not hold out
+Splitter = Callable[[Hashes | None], Splits]  # is given the hashes of any text that it must not hold out
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
@@ -83,11 +82,7 @@ def _splitter(args: argparse.Namespace, name: str) -> Splitter:
     if (args.val or args.test) and (args.shuffle or not args.input.is_dir()):
         raise InputError("--val and --test name files in a folder; give that folder as --input, without --shuffle")
     source = reading.Source(args.input, args.encoding, args.field, args.raw)
-    given, came_split = splitting.assign(source, args.val, args.test)
-    # A corpus that came without a test split is left without one.
-    wanted = [split for split in (["val"] if came_split else ["test", "val"]) if not len(given[split])]
-    if came_split and wanted:
-        say("no file is named for val, so it is taken from train")
+    given, wanted = splitting.assign(source, args.val, args.test)
     shuffle = args.shuffle and bool(wanted) and not source.taken
     if args.shuffle and not shuffle:
         say("note: --shuffle is not used, since records are held out whole and named splits are kept; leave it out")
@@ -129,7 +124,7 @@ def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits,
     return splits, tokenizer
 
 
-def _report_overlap(what: str, known: np.ndarray, splits: Splits) -> None:
+def _report_overlap(what: str, known: Hashes, splits: Splits) -> None:
     shares = {split: seen.share(known, splits[split]) for split in ("val", "test") if splits[split]}
     amounts = " and ".join(f"{share:.0%} of {split}" for split, share in shares.items())
     if max(shares.values()) > 0.2:

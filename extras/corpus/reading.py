@@ -2,11 +2,10 @@
 
 import argparse
 import itertools
-import os
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -19,19 +18,19 @@ from system import InputError
 
 MAX_BYTES = 500_000_000
 
-# Files that may well hold prose, but cannot be read: patterns for their names, and what to say of them.
-_UNREADABLE = {
-    r"\.(t?gz|zip|bz2|xz|zst|lz4|7z|rar|tar)$": "compressed files, which you must unpack",
-    r"\.(pdf|djvu|docx?|od[tsp]|rtf|pages|wpd|epub|mobi|azw3?|pptx?|xls[xmb]?|numbers|parquet|arrow|feather)$": (
-        "files that you must save as plain text or CSV"
+_CLUTTER = "hidden files"
+# The names of files that are not read, and what to say of them. All but clutter may well hold prose.
+_SKIPPED = {
+    r"/(\.(_|git|hg|svn|venv|ipynb_|obsidian|trash|\w*_cache)|~\$|desktop\.ini$)": _CLUTTER,  # of tools and systems
+    r"/\..*\.(txt|text|md|markdown|rst|tex|org|html?|csv|tsv|jsonl)$": (
+        "hidden text files, which you must rename without the dot"
     ),
-    r"/\..*\.(txt|md|csv|tsv|jsonl)$": "hidden text files, which you must rename without the dot",
+    r"/\.": _CLUTTER,
+    r"\.(t?gz|zip|bz2|xz|zst|lz4|7z|rar|tar)$": "compressed files, which you must unpack",
+    r"\.(pdf|djvu|xps|docx?|od[tsp]|rtf|pages|wp[ds]|one|msg|epub|mobi|azw3?|lit|chm|pptx?|xls[xmb]?|numbers"
+    r"|parquet|arrow|feather|avro|sqlite3?|pkl)$": "files that you must save as plain text or CSV",
     r"/$": "links to folders, which you must replace with copies",
 }
-# The hidden files of tools and operating systems, and any other hidden file that is not named as text.
-_CLUTTER = (
-    r"/(\.(_|git|hg|svn|venv|ipynb_|obsidian|trash|\w*_cache)|~\$|desktop\.ini$|\.(?!.*\.(txt|md|csv|tsv|jsonl)$))"
-)
 # A file with one of these names is meant as text, so if it cannot be decoded that is an error and not a skip.
 _TEXT = r"\.(txt|md|csv|tsv|tab|json|jsonl|ndjson)$"
 
@@ -52,6 +51,8 @@ _FOOTER = re.compile(
     r"|.{,80}\Z)"  # or the stump of one
     r"(?:\s*\n)?)?"
 )
+
+Numbers = np.ndarray  # of some of a Source's documents
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -81,9 +82,7 @@ def some(names: Iterable[str], most: int = 4) -> str:
 def _why_skip(name: str, path: Path, in_folder: bool) -> str | None:
     """Why a file is not read, if it is not. One that the user gave alone may be hidden, or a pipe."""
     name = (f"/{name}" if in_folder else path.suffix).lower() + "/" * path.is_dir()
-    if re.search(_CLUTTER, name):
-        return "hidden files"
-    for pattern, reason in _UNREADABLE.items():
+    for pattern, reason in _SKIPPED.items():
         if re.search(pattern, name):
             return reason
     if not path.is_file():
@@ -112,11 +111,11 @@ class Source:
         self.names: list[str] = []  # of each document's file
         self.records = array("i")  # each document's place in its table or JSON, or 0
         self.hashes = array("q")  # by which copies are found
-        self.bounds = array("q", [0])  # in the buffer
-        self.buffer = bytearray()  # UTF-8, in which the byte 0xff stands for the separator's tabs
-        self.files: dict[str, np.ndarray] = {}  # the numbers of each one's documents, by its name under the root
+        self.bounds = array("q", [1])  # in the buffer, where a line end precedes the first document
+        self.buffer = bytearray(b"\n")  # UTF-8, in which the byte 0xff stands for the separator's tabs
+        self.files: dict[str, Numbers] = {}  # each one's documents, by its name under the root
         self.taken: list[str] = []  # the flags that would choose the fields of each table or JSON file
-        self.letters: Counter[fields.Field] = Counter()  # in each field, over all of the files
+        self.letters = fields.Letters()  # in each field, over all of the files
         self.unmatched = set(asked)  # the values of --field that no file has had yet
         self.skipped: dict[str, list[str]] = defaultdict(list)  # names, by the reason
 
@@ -124,12 +123,7 @@ class Source:
         for name in self.file_bytes:
             first = len(self.names)
             try:
-                content = formats.read(self.root / name, encoding)
-                must_have_fields = bool(asked) and not self.is_folder
-                if not raw and content.strip() and (batches := formats.parse(content, name, asked, must_have_fields)):
-                    self._add_records(name, batches, asked)
-                else:
-                    self._add_plain(name, content.decode())
+                self._read(name, formats.read(self.root / name, encoding), asked, raw)
             except InputError as error:
                 raise InputError(f"{self.root / name}: {error}") from None
             except RecursionError:
@@ -145,30 +139,32 @@ class Source:
         if self.letters:
             remedy = f"give --raw to take it as it stands, or choose from {fields.suggest(self.letters)}"
         if self.lost_share > fields.MOST_LOST:
-            raise self._refusal(f"{self.lost_share:.0%} of {path} would be left out; take what follows, or move it out")
+            problem = f"{self.lost_share:.0%} of {path} would be left out; do as these lines say, or move it out"
+            raise InputError(self._with_skips(problem))
         if self.unmatched:
-            raise self._refusal(f"{path} has no field named {min(self.unmatched)!r}; {remedy}")
+            raise InputError(f"{path} has no field named {min(self.unmatched)!r}; {remedy}")
         if not self.files:
-            raise self._refusal(f"{path} has no text, or only numbers, ids and categories; {remedy}")
+            raise InputError(self._with_skips(f"{path} has no text, or only numbers, ids and categories; {remedy}"))
         # The separator is a line of the fewest tabs that no document has. It is white space, which seen.py ignores,
         # so it is never taken for overlap and hides none.
         self.tabs = b"\t"
-        while b"\n%b\n" % self.tabs in b"\n" + self.buffer + b"\n":
+        while b"\n%b\n" % self.tabs in self.buffer:
             self.tabs += b"\t"
 
     def _list_files(self) -> None:
         """Find the files to read, in the same order on every system. The others are noted as skipped."""
         paths = self.root.rglob("*") if self.is_folder else [self.path]
-        found = [path.relative_to(self.root).as_posix() for path in paths if path.is_symlink() or not path.is_dir()]
-        self.file_bytes: Counter[str] = Counter()  # of the files to read
+        self.file_bytes = Counter[str]()  # of the files to read
         lost = []  # the sizes of the files that may hold prose, but cannot be read
-        for name in sorted(found, key=os.fsencode):
-            path = self.root / name
+        for path in sorted(paths, key=Path.as_posix):
+            if path.is_dir() and not path.is_symlink():
+                continue
+            name = path.relative_to(self.root).as_posix()
             if reason := _why_skip(name, path, self.is_folder):
                 self.skipped[reason].append(name)
             else:
                 self.file_bytes[name] = path.stat().st_size
-            if reason in _UNREADABLE.values():  # it may be a link to a folder
+            if reason != _CLUTTER and reason in _SKIPPED.values():  # it may be a link to a folder
                 lost.append(sum(file.stat().st_size for file in [path, *path.rglob("*")]))
         total = self.file_bytes.total()
         if total > MAX_BYTES:
@@ -180,15 +176,19 @@ class Source:
         """These files' share of the bytes that were read."""
         return sum(self.file_bytes[name] for name in names) / (self.file_bytes.total() or 1)
 
-    def _add_plain(self, name: str, text: str) -> None:
-        if re.search(r"OF TH\w+ PROJECT GUTENBERG", text):  # far quicker than the patterns
-            text = "".join(_FOOTER.sub("", part) for part in _HEADER.split(text))
-            self.skipped["Project Gutenberg's header and licence"].append(name)
-        if text.strip():
-            self.add(name, text)
+    def _read(self, name: str, content: bytes, asked: list[str], raw: bool) -> None:
+        """Add a plain file, or the fields that --field names or, in a file with none of them, the main field."""
+        must_have_fields = bool(asked) and not self.is_folder
+        batches = None if raw or not content.strip() else formats.parse(content, name, asked, must_have_fields)
+        if not batches:
+            text = content.decode()
+            if re.search(r"OF TH\w+ PROJECT GUTENBERG", text):  # far quicker than the patterns
+                text = "".join(_FOOTER.sub("", part) for part in _HEADER.split(text))
+                self.skipped["Project Gutenberg's header and licence"].append(name)
+            if text.strip():
+                self.add(name, text)
+            return
 
-    def _add_records(self, name: str, batches: formats.Batches, asked: list[str]) -> None:
-        """The text of the fields that --field names or, in a file with none of them, of the main field."""
         letters, columns = fields.survey(batches(), asked)
         self.letters.update(letters)
         chosen = []
@@ -196,7 +196,7 @@ class Source:
             if found := fields.matching(letters, columns, given):
                 chosen += found
                 self.unmatched.discard(given)
-        if not chosen and (self.is_folder or not asked):
+        if not chosen and not must_have_fields:
             chosen, lost_share = fields.main_field(letters, columns)
             if lost_share:
                 self.lost_share += lost_share * self.share([name])
@@ -234,7 +234,7 @@ class Source:
         groups = itertools.groupby(numbers, self.names.__getitem__ if by_file else self.title)
         return [(title, self.text(group)) for title, group in groups]
 
-    def sizes(self, *numbers: np.ndarray) -> np.ndarray:
+    def sizes(self, *numbers: Numbers) -> np.ndarray:
         """In bytes."""
         return np.diff(self.bounds)[np.concatenate(numbers)]
 
@@ -257,32 +257,31 @@ class Source:
     def account(self) -> str:
         """What was kept and skipped, and how tables and JSON were read."""
         kept_bytes = self.sizes(*self.files.values()).sum()
-        lines = [f"read {self.file_bytes.total():,} bytes, which give {kept_bytes:,} bytes of text"]
+        report = f"read {self.file_bytes.total():,} bytes, which give {kept_bytes:,} bytes of text"
         if self.taken:
             typed = repr(f"\n{self.tabs.decode()}\n")  # in quotes, as a shell and --stop take it
-            lines += [
-                f"took {some(self.taken)}",
-                f"most of the words are in {fields.suggest(self.letters)}",
-                f"each record ends with the separator {typed}; sample.py --stop {typed} stops there",
-            ]
-        return "\n".join(lines + self._skips())
+            report += (
+                f"\ntook {some(self.taken)}\nmost of the words are in {fields.suggest(self.letters)}"
+                f"\neach record ends with the separator {typed}; sample.py --stop {typed} stops there"
+            )
+        return self._with_skips(report)
 
-    def _skips(self) -> list[str]:
-        """Each line counts the files or records that were skipped for one reason, and names their files."""
-        return [f"skipped {what} ({len(names):,}): {some(names)}" for what, names in self.skipped.items() if names]
-
-    def _refusal(self, problem: str) -> InputError:
-        return InputError("\n".join([problem, *self._skips()]))
+    def _with_skips(self, report: str) -> str:
+        """Add a line for each reason, which counts the files or records that were skipped and names their files."""
+        for reason, names in self.skipped.items():
+            if names:
+                report += f"\nskipped {reason} ({len(names):,}): {some(names)}"
+        return report
 
 
 def files_to_score(paths: list[Path], encoding: str, fields: list[str], raw: bool) -> dict[str, str]:
     """The text of each file of evaluate.py's --input, by its name. It is the text that prepare.py would split."""
-    texts: dict[str, str] = {}
+    texts = {}
     for path in paths:
         source = Source(path, encoding, fields, raw)
         source.drop_copies()
         system.warn(source.account())  # standard output may be JSON
-        texts |= {
-            str(source.root / name): source.text(numbers) for name, numbers in source.files.items() if len(numbers)
-        }
+        for name, numbers in source.files.items():
+            if len(numbers):
+                texts[str(source.root / name)] = source.text(numbers)
     return texts

@@ -20,8 +20,10 @@ _STRETCH = 80  # characters; a shorter match is a turn of phrase, and a shorter 
 _BATCH = 2000  # lines, which bounds memory
 _BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse
 
+Hashes = np.ndarray  # of uint64
 
-def _batches(texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+
+def _batches(texts: Iterable[str]) -> Iterator[tuple[np.ndarray, Hashes, np.ndarray, Hashes]]:
     """The lines' bounds and hashes, and the sampled passages' starts and hashes."""
     lines = (match[0] for text in texts for match in _LINE.finditer(text))
     while batch := ["".join(unicodedata.normalize("NFKC", line).split()) for line in itertools.islice(lines, _BATCH)]:
@@ -34,23 +36,24 @@ def _batches(texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray, np.
         yield bounds, _stirred(np.diff(sums[bounds]) * down[bounds[:-1]]), starts, passages[starts]
 
 
-def _stirred(hashes: np.ndarray) -> np.ndarray:
+def _stirred(hashes: Hashes) -> Hashes:
     return (hashes ^ (hashes >> np.uint64(32))) * np.uint64(_BASE)
 
 
-def remember(texts: Iterable[str]) -> np.ndarray:
-    return union(part for _, lines, _, passages in _batches(texts) for part in (lines, passages))
+def remember(texts: Iterable[str]) -> Hashes:
+    return union(union([lines, passages]) for _, lines, _, passages in _batches(texts))
 
 
-def union(parts: Iterable[np.ndarray]) -> np.ndarray:
-    hashes = np.sort(np.concatenate([np.zeros(1, np.uint64), *parts]))
+def union(parts: Iterable[Hashes]) -> Hashes:
+    hashes = np.concatenate([np.zeros(1, np.uint64), *parts])
+    hashes.sort()  # np.unique takes more time and memory
     return hashes[np.append(True, hashes[1:] != hashes[:-1])]
 
 
-def _known(seen: np.ndarray, works: Works) -> Iterator[tuple[int, int]]:
+def _known(seen: Hashes, works: Works) -> Iterator[tuple[int, int]]:
     """For each line, how many of its characters are known, and how many it has."""
 
-    def found(hashes: np.ndarray) -> np.ndarray:
+    def found(hashes: Hashes) -> np.ndarray:
         return seen[seen.searchsorted(hashes, side="right") - 1] == hashes
 
     for bounds, lines, starts, passages in _batches(text for _, text in works):
@@ -62,12 +65,12 @@ def _known(seen: np.ndarray, works: Works) -> Iterator[tuple[int, int]]:
         yield from zip(np.where(found(lines), sizes, covered).tolist(), sizes.tolist(), strict=True)
 
 
-def share(seen: np.ndarray, works: Works) -> float:
+def share(seen: Hashes, works: Works) -> float:
     known, size = np.fromiter(_known(seen, works), (int, 2)).sum(axis=0)
     return float(known / max(size, 1))
 
 
-def sift(seen: np.ndarray, works: Works) -> tuple[Works, Works]:
+def sift(seen: Hashes, works: Works) -> tuple[Works, Works]:
     """The passages that have been seen, and the new ones. A document that has grown is cut between lines."""
     counts, old, new = _known(seen, works), Works(), Works()
     for title, text in works:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-import system
 from dataset import SPLITS, Splits, Works
 from extras.corpus import seen
 from extras.corpus.fields import MOST_LOST
-from extras.corpus.reading import Source, some, total_bytes
-from system import InputError
+from extras.corpus.reading import Numbers, Source, some, total_bytes
+from extras.corpus.seen import Hashes
+from system import InputError, say
 
 _WORD = "(train|test|val(?:id|idation)?|dev)"
 _NAMED = rf"(?:^|[/.]){_WORD}(?:$|[/.])"  # as in dev/a.txt or wiki.test.tokens
@@ -20,8 +20,6 @@ _SHARE = 0.05  # of the bytes, for val and for test. What they get is always bet
 _MOST_LISTED = 10_000  # documents of train; beyond this, meta.json lists its files, which bounds memory
 _CHANCE = 0.05  # the share of held-out text that a run may know by chance
 _WHOLE = 500  # bytes; a run does not know a whole document of this size by chance
-
-Numbers = dict[str, np.ndarray]  # those of the documents of train, val and test
 
 
 # ---- By name ----
@@ -49,8 +47,8 @@ def _by_flag(source: Source, **paths: list[str]) -> dict[str, str]:
     return where
 
 
-def assign(source: Source, val: list[str], test: list[str]) -> tuple[Numbers, bool]:
-    """Each split's documents: all are in train unless their file is named. And whether the corpus came split."""
+def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, Numbers], list[str]]:
+    """Each split's documents: all are in train unless their file is named. And the splits that are yet to be filled."""
     named = _by_name(source.files, _NAMED)
     # Many a title has such a word in it, so those count only if most of the files have one, and some are for train.
     loose = _by_name(source.files, _LOOSELY_NAMED)
@@ -86,16 +84,20 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[Numbers, bo
             del source.files[name]
     else:
         source.drop_copies(where)
-    system.say(source.account())
+    say(source.account())
     if named:
-        system.say("by name: " + some([f"{name} is {split}" for name, split in where.items()], most=12))
+        say("by name: " + some([f"{name} is {split}" for name, split in where.items()], most=12))
     splits = {}
     for split in SPLITS:
         files = [numbers for name, numbers in source.files.items() if where.get(name, "train") == split]
-        splits[split] = np.concatenate([np.arange(0), *files])
+        splits[split] = np.concatenate([np.empty(0, np.int32), *files])
         if not len(splits[split]) and (files or split == "train"):
             raise InputError(f"--val and --test, or files' names, leave {split} no text of its own; name other files")
-    return splits, came_split
+    # A corpus that came without a test split is left without one.
+    wanted = [split for split in (["val"] if came_split else ["test", "val"]) if split not in where.values()]
+    if came_split and wanted:
+        say("no file is named for val, so it is taken from train")
+    return splits, wanted
 
 
 # ---- By size ----
@@ -116,7 +118,7 @@ def _cut(text: str, size: int, line_end: str = r"(?<=[^\n]\n)") -> tuple[str, st
     return text[:at], text[at:]
 
 
-def _take(source: Source, free: np.ndarray, size: int, whole: int) -> tuple[np.ndarray, np.ndarray]:
+def _take(source: Source, free: Numbers, size: int, whole: int) -> tuple[Numbers, Numbers]:
     """What is left, and about `size` bytes: random whole documents if some fit, or else the end of the largest.
 
     The documents numbered below `whole` are whole, and a later one is what an earlier cut has left.
@@ -136,7 +138,7 @@ def _take(source: Source, free: np.ndarray, size: int, whole: int) -> tuple[np.n
     return np.where(free == largest, head, free), np.array([tail])
 
 
-def fill(source: Source, given: Numbers, wanted: list[str], shuffle: bool, known: np.ndarray | None) -> Splits:
+def fill(source: Source, given: dict[str, Numbers], wanted: list[str], shuffle: bool, known: Hashes | None) -> Splits:
     """Move text from train to the `wanted` splits. None of it is `known`: what a run has trained on."""
     free = given["train"]  # what may be held out
     old = Works()  # what may not
@@ -165,15 +167,15 @@ def fill(source: Source, given: Numbers, wanted: list[str], shuffle: bool, known
         train, rest = _cut(source.text(free), total // 10)
         parts = train, *_cut(rest, len(rest.encode()) // 2)
         return {split: [(source.title(free[0]), part)] for split, part in zip(SPLITS, parts, strict=True)}
-    numbers = dict(given)
+    held_out = dict(given)
     whole = len(source.names)
     for split in wanted:
-        free, numbers[split] = _take(source, free, size, whole)
+        free, held_out[split] = _take(source, free, size, whole)
     train_works = old + source.works(free, by_file=len(free) > _MOST_LISTED)
-    return {"train": train_works, "val": source.works(numbers["val"]), "test": source.works(numbers["test"])}
+    return {"train": train_works, "val": source.works(held_out["val"]), "test": source.works(held_out["test"])}
 
 
-def refuse_known(held_out: Works, known: np.ndarray, run: str, remedy: str) -> None:
+def refuse_known(held_out: Works, known: Hashes, run: str, remedy: str) -> None:
     """For text that somebody else chose to hold out."""
     old, _ = seen.sift(known, held_out)
     whole = set(held_out).intersection(work for work in old if total_bytes([work]) >= _WHOLE)
