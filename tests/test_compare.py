@@ -62,8 +62,8 @@ def test_the_commands_for_three_seeds_work_and_their_runs_are_pooled(toy):
 def test_the_plan_names_its_rows_and_forecasts_the_compute(toy):
     shown = output(reproduce, "baseline --seeds 1,2 --plan --scale=full --device=cpu")
     # 6 FLOPs for each parameter and token, and attention's 8 blocks x 320 channels x 1,024 positions.
-    expected = 2 * 5000 * 32 * 1024 * 6 * (10_491_200 + 8 * 320 * 1024) / 1e15
-    assert float(re.search(r"(\S+) PFLOP", shown)[1]) == approx(expected, 0.01)
+    expected = 2 * 5000 * 32 * 1024 * 6 * (10_491_200 + 8 * 320 * 1024) / 1e12
+    assert float(re.search(r"(\S+) TFLOP", shown)[1].replace(",", "")) == approx(expected, 0.01)
     shown = output(reproduce, f"loop --seeds 0 --sweep dropout=0,0.1 --plan --muon_lr 0.1 {FLAGS}")
     assert re.search(r"(?s)loop\+dropout=0.0\b.*loop\+dropout=0.1\b", shown)
 
