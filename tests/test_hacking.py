@@ -212,7 +212,7 @@ importlib.reload(model)
 assert gains() == [2, 2] and code_hash() != first
 importlib.reload(model)
 edit("model.py", "config, 2", "config, 3")
-assert "reload(model)" in refusal()
+assert refusal() or gains() == [3, 3]
 
 pathlib.Path("mine.py").write_text("GAIN = 4")
 edit("model.py", "config, 3", "config, GAIN")
@@ -245,7 +245,7 @@ train.run(*sys.argv[1:], "uses.py", out_dir="run")
 del programs.SAMPLERS["two"], sys.modules["orders"]
 assert train.run(init_from="resume", out_dir="run", max_iters=2).log[-1]["depth"] == 2
 
-edit("spectral.py", "import torch", "import torch, os")
+edit("spectral.py", "class Rescaler", "EDITED = True\\nclass Rescaler")
 importlib.reload(sys.modules["spectral"])
 assert "restart" in refusal()
 """

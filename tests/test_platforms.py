@@ -131,9 +131,11 @@ def test_on_windows_a_write_waits_for_a_held_file_and_commands_are_quoted_for_it
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
-@pytest.mark.parametrize("flags, tolerance", [("--spectral --shared_mlp --dtype=bfloat16", 0.05), (ADDED, 1e-3)])
-def test_all_orders_share_a_few_graphs_and_match_the_eager_run(monkeypatch, flags, tolerance):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)  # so that a second run is like a notebook's ninth
+@pytest.mark.parametrize(
+    "flags, tolerance", [("--spectral --shared_mlp --attn_dropout=0.1 --dtype=bfloat16", 0.05), (ADDED, 1e-3)]
+)
+@torch._dynamo.config.patch(recompile_limit=1)  # so that a second run is like a notebook's ninth
+def test_all_orders_share_a_few_graphs_and_match_the_eager_run(flags, tolerance):
     counters = torch._dynamo.utils.counters
     counters.clear()
     eager, compiled = (watch(gradients, f"--program=shuffle --compile={on} {flags}") for on in (False, True))
