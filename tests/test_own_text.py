@@ -14,11 +14,11 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from conftest import prose, script, toy_text
-from test_prepare import ROOT, prepared, texts
+from conftest import ROOT, prose, script, toy_text
+from test_prepare import prepared, texts
 
 import prepare
-from dataset import Dataset
+from dataset import SPLITS, Dataset
 from extras.corpus import reading, seen
 from system import InputError
 
@@ -57,8 +57,9 @@ def write(files):
     for name, content in files.items():
         if not isinstance(content, str | bytes):
             content = json.dumps(content)
-        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("in", name).write_bytes(content.encode() if isinstance(content, str) else content)
+        path = Path("in", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def read(name, content, fields="", encoding="utf-8"):
@@ -74,6 +75,10 @@ def split(files, flags=""):
     path = Path("in", *files) if len(files) == 1 else "in"
     prepare.main([f"--input={path}", "--dataset=in", "--vocab_size=256", *shlex.split(flags)])
     return texts("in")
+
+
+def titles(*splits):
+    return [work["title"] for name in splits for work in Dataset("in").meta[f"{name}_works"]]
 
 
 def brief(value):
@@ -127,7 +132,7 @@ def test_a_table_with_one_column_is_never_split(rows):
         ("\ufeff" + json.dumps({"version": 1, "data": RECORDS}, indent=2).replace("\n", "\r\n"), "data.story"),
         (json_lines([*RECORDS, {"story": None}, RECORDS[0]]), "story"),
         (json_lines([*SONGS, ""]), ""),
-        ([{"title": "A title", "body": song} for song in SONGS], "body"),
+        ([{"title": None}, *({"title": song[:9], "body": song} for song in SONGS)], "body"),
         ({"about": {"name": "x"}, "a": {"b": [{"c": [{"d e": song}]} for song in SONGS]}}, "'a.b.c.d e'"),
         ({f"id-{i}": {"by": "me", "body": song} for i, song in enumerate(SONGS)}, "*.body"),
         ({"n": dict(enumerate(range(30))), "body": dict(enumerate(SONGS))}, "body"),
@@ -303,8 +308,7 @@ def test_records_are_held_out_whole_and_none_holds_the_separator(song, tabs, cap
 
 def test_val_lists_each_of_its_records_however_many_there_are():
     _, val, _ = split({"a.jsonl": json_lines(f"name {i}" for i in range(1, 12_000))})
-    titles = [work["title"] for work in Dataset("in").meta["val_works"]]
-    assert titles == [f"a.jsonl, record {number}" for number in re.findall(r"\d+", val)]
+    assert titles("val") == [f"a.jsonl, record {number}" for number in re.findall(r"\d+", val)]
 
 
 def test_raw_keeps_the_markup():
@@ -357,9 +361,9 @@ def test_a_file_is_cut_between_lines_or_else_words_or_letters(text, starts):
 def test_val_and_test_are_between_half_and_twice_their_share(files, stay_whole):
     parts = split(files)
     assert all(0.025 <= len(part) / len("".join(parts)) <= 0.1 for part in parts[1:])
-    titles = [work["title"] for name in ("train", "val", "test") for work in Dataset("in").meta[f"{name}_works"]]
-    assert {title.partition(",")[0] for title in titles} == set(files)
-    assert not stay_whole or len(titles) == len(files)
+    listed = titles(*SPLITS)
+    assert {title.partition(",")[0] for title in listed} == set(files)
+    assert not stay_whole or len(listed) == len(files)
 
 
 def test_shuffle_holds_out_the_same_lines_each_time_from_all_over_a_list():

@@ -16,7 +16,7 @@ from pathlib import Path
 import certifi
 import numpy as np
 import pytest
-from conftest import prose, script, toy_text
+from conftest import ROOT, prose, script, toy_text
 
 import dataset
 import prepare
@@ -24,7 +24,6 @@ from dataset import SPLITS, Dataset
 from extras.recipe.steps import epoch_windows
 from system import InputError
 
-ROOT = Path(prepare.__file__).parent
 CORPUS = Path(os.environ.get("SHAKESPEARE_SOURCE") or "absent").resolve()
 TITLES = ["FIRST", *prepare.TEST_PLAYS, "MIDDLE", *prepare.VAL_PLAYS, "LAST"]
 EDITION = (

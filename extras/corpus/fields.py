@@ -39,8 +39,8 @@ def as_flags(fields: Fields) -> str:
 def survey(batches: Iterable[Any], asked: list[str]) -> tuple[Letters, set[Field]]:
     """The letters of each field that holds strings, and which of those fields are columns.
 
-    A column holds one string in every record, and most are not empty. A field that is mostly empty may hold the text
-    of just those records that have none in the main field.
+    A column holds one string in nearly every record, and most are not empty. A field that is mostly empty may hold
+    the text of just those records that have none in the main field.
     """
     named_keys = set(".".join(asked).split("."))
     letters = Letters()
@@ -64,7 +64,8 @@ def survey(batches: Iterable[Any], asked: list[str]) -> tuple[Letters, set[Field
         if named_keys.isdisjoint(children) and _are_ids(list(children), everything):
             return visit(everything, (*field, "*"))
         for key, child_values in children.items():
-            if Counter(map(type, child_values))[str] == kinds[dict] > max(1, 2 * child_values.count("")):
+            string_count = Counter(map(type, child_values))[str]
+            if string_count >= 0.9 * kinds[dict] and string_count > max(1, 2 * child_values.count("")):
                 columns.add((*field, key))
             visit(child_values, (*field, key))
 
