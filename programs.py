@@ -18,7 +18,7 @@ from system import InputError
 
 Order = list[int]
 Sampler = Callable[..., Order]  # (cfg, rng), or (cfg, rng, step)
-SAMPLERS: dict[str, Sampler] = {}
+SAMPLERS: dict[str, Sampler] = globals().get("SAMPLERS", {})  # reloading this file keeps those of a notebook
 ASCENDING = {"loop_in_place", "sorted"}  # these repeat a block in place (0, 0, 1, 1), and are evaluated that way
 
 

@@ -194,6 +194,8 @@ def convert(schema: type[Config], given: Values, where: object) -> Values:
         guesses.append("--help lists the options, and in a config file a helper's name starts with _")
         problems.append(f"\n  {name!r}: {_HINTS.get(name, guesses[0])}")
     if problems:
+        if not system.HAS_EXTRAS:
+            problems.append("\n  An option beyond the post needs extras/, which is missing.")
         raise UnknownOption(f"unknown config options in {where}:" + "".join(problems))
 
     values = {}

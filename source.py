@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import hashlib
-import importlib.util
+import importlib
 import inspect
 import os
 import re
@@ -18,7 +18,9 @@ import system
 from settings import Config
 from system import HERE, InputError
 
-_LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal".split()
+_OURS = (
+    "system hardware dataset settings programs model muon source checkpoint journal extras".split() + system.COMMANDS
+)
 # These cannot change what is trained. (The code in a config file can, and is hashed apart.)
 _BYSTANDERS = "config/", "extras/analysis/", "extras/corpus/", "compare.py", "reproduce.py", "bench.py"
 _RELOADABLE = "model", "train", "programs"  # other files import names from the rest of ours, so those need a restart
@@ -28,10 +30,7 @@ _IMPORTS = re.compile(rb"(?m)^[^#\n]*\bimport ")
 Source = dict[str, bytes]  # each file's content, by its path in the copy
 
 # For each module of ours or the user's: the __spec__ that it had when it was last seen, and its file's bytes then.
-_seen = {
-    module: (module.__spec__, system.AS_IMPORTED[Path(inspect.getfile(module)).resolve()])
-    for module in system.our_modules().values()
-}
+_seen: dict[ModuleType, tuple[object, bytes]] = {}
 
 
 def _read(path: Path) -> bytes:
@@ -40,7 +39,7 @@ def _read(path: Path) -> bytes:
 
 
 def _ours() -> Source:
-    paths = [HERE / f"{name}.py" for name in [*_LIBRARY, *system.COMMANDS, "config/cpu"]]
+    paths = [HERE / f"{name}.py" for name in [*_OURS, "config/cpu"]]
     paths += HERE.glob("extras/**/*.py")
     return {path.relative_to(HERE).as_posix(): _read(path) for path in paths if path.exists()}
 
@@ -54,9 +53,7 @@ def config_name(configs: list[Path], path: Path) -> str:
 def gather(configs: list[Path]) -> Source:
     """Our scripts, these config files, and any modules of the user's that they have imported from nearby."""
     code = _ours() | {config_name(configs, path): _read(path) for path in configs}
-    for name, module in system.our_modules().items():
-        if f"{name.replace('.', '/')}.py" in code:
-            _refuse_stale(module, name in _RELOADABLE)
+    refresh()
     roots = [HERE, Path.cwd(), *(path.resolve().parent for path in configs)]
     # Python lists a module once it has run, and so after the modules that it imports.
     for name, module in reversed(sys.modules.copy().items()):
@@ -66,26 +63,35 @@ def gather(configs: list[Path]) -> Source:
             is_nearby = any(file == f"{root}/{place}".replace("/", os.sep) for root in roots)
             statement = rf"(from|import) [\w., ]*\b{name.partition('.')[0]}\b".encode()
             if is_nearby and re.search(statement, b"\n".join(code.values())):
-                _refuse_stale(module, True)
+                _seen.setdefault(module, (module.__spec__, Path(file).read_bytes()))
                 code[place] = _read(Path(file))
     return code
 
 
-def _refuse_stale(module: ModuleType, reloadable: bool) -> None:
-    """A notebook goes on running a module as it was imported, whatever is in its file by now."""
-    path = Path(inspect.getfile(module)).resolve()
-    now = path.read_bytes()
-    spec, then = _seen.setdefault(module, (module.__spec__, system.AS_IMPORTED.get(path, now)))
-    if now != then:
-        # Reloading gives a module a new __spec__. It also writes its bytecode, so a file newer than that came later.
-        bytecode = Path(importlib.util.cache_from_source(str(path)))
-        edited_again = (
-            not sys.dont_write_bytecode and bytecode.exists() and bytecode.stat().st_mtime < path.stat().st_mtime
-        )
-        if module.__spec__ is spec or edited_again or not reloadable:
-            remedy = f"call importlib.reload({path.stem})" if reloadable else "restart Python"
-            raise InputError(f"{path.name} has changed since Python imported it; {remedy}")
-    _seen[module] = module.__spec__, now
+def _note_ours() -> dict[ModuleType, str]:
+    """Our modules that have been imported, with their names."""
+    ours = {module: name for name, module in system.our_modules().items() if name.partition(".")[0] in _OURS}
+    for module in ours:
+        _seen.setdefault(module, (module.__spec__, system.AS_IMPORTED[Path(inspect.getfile(module)).resolve()]))
+    return ours
+
+
+def refresh() -> None:
+    """Refuse to go on with a stale module. A notebook runs one as it was imported, whatever is in its file by now."""
+    ours = _note_ours()
+    # The user's modules come later, and go first, since ours may import names from them.
+    for module in [module for module in reversed(_seen) if sys.modules.get(module.__name__) is module]:
+        path, (spec, then) = Path(inspect.getfile(module)), _seen[module]
+        now = path.read_bytes() if path.exists() else then
+        if now != then:
+            if module in ours and ours[module] not in _RELOADABLE:
+                raise InputError(f"{path.name} has changed since Python imported it; restart Python")
+            if module.__spec__ is spec:  # reloading gives a module a new one
+                raise InputError(
+                    f"{path.name} has changed since Python imported it; call importlib.reload({path.stem})"
+                )
+            importlib.reload(module)  # the user has done so, but may have edited it again since
+        _seen[module] = module.__spec__, now
 
 
 def short_hash(value: object) -> str:
@@ -144,3 +150,6 @@ def commit() -> str:
         if (HERE / ".git").exists():
             return git("rev-parse", "--short=10", "HEAD") + ("-dirty" if git("status", "--porcelain", "*.py") else "")
     return "unknown"
+
+
+_note_ours()  # before a notebook reloads any

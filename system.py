@@ -67,7 +67,7 @@ def run(main: Callable[[], object]) -> None:
                 "training, or leave a full GPU with --device=cpu"
             )
         if re.search("No module named .*extras", str(error)):
-            sys.exit("error: this needs extras/, which is missing; restore it")
+            sys.exit("error: this needs extras/, which is missing; restore it, or see --help for what works without it")
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):  # pages of the compiler's internals
             sys.exit(
                 f"error: compiling failed ({first_line(error)}); give --compile=False, which also shows the line of "
@@ -99,8 +99,9 @@ def run_parser(description: str | None) -> argparse.ArgumentParser:
 
 def asks_for_extras(parser: argparse.ArgumentParser, argv: list[str] | None) -> bool:
     """Whether a command line has flags that the core's parser lacks, or asks for the list of all flags."""
-    wants_help = {"-h", "--help"}.intersection(argv or sys.argv)
-    return HAS_EXTRAS and bool(wants_help or parser.parse_known_intermixed_args(argv)[1])
+    if {"-h", "--help"}.intersection(argv or sys.argv):
+        return HAS_EXTRAS
+    return bool(parser.parse_known_intermixed_args(argv)[1])
 
 
 def command(script: str, *args: object, code: Path = HERE) -> str:

@@ -363,16 +363,14 @@ class Training:
         training.restore(saved)
         return training
 
-    def code_to_keep(self, files: list[Path], flags: Values) -> source.Source:
+    def code_to_keep(self, code: source.Source, files: list[Path], flags: Values) -> source.Source:
         """What goes in RUN/source/. A resumed run gets a new copy only if the code has changed."""
         if self.cfg.init_from != "resume":
-            code = source.gather(files)
             self.stats["code"] = source.code_hash(code, self.cfg)
             words = [f"--{name}={value}" for name, value in flags.items() if name not in ("out_dir", "overwrite")]
             self.stats["arguments"] = [*map(system.relative, files), *words]
             return code
         kept = source.read(Path(self.cfg.out_dir, "source"))
-        code = source.gather([Path(self.cfg.out_dir, journal.SAMPLER)] if self.run.facts["own_sampler"] else [])
         if self.run.faithful and source.for_training(code).items() <= source.for_training(kept).items():
             return {}
         self.note_change("the code", "as saved", "today's")
@@ -444,16 +442,19 @@ def train(files: list[Path], flags: Values) -> Path:
     for note in notes.values():
         say(f"note: {note}")
     folder = Path(cfg.out_dir)
-    if cfg.init_from == "resume" and saved["step"] == cfg.max_iters:
-        if (folder / "result.json").exists() and checkpoint.is_checkpoint(folder / "best.pt"):
+    if cfg.init_from == "resume":
+        files = [folder / journal.SAMPLER] if saved["own_sampler"] else []
+        has_result = (folder / "result.json").exists() and saved["step"] == cfg.max_iters
+        if has_result and checkpoint.is_checkpoint(folder / "best.pt"):
             say(f"the run in {folder} is finished; raise --max_iters to train on")
             return folder
+    code = source.gather(files)  # now, so that you can go on editing while it compiles
 
     with hardware.training_on(device), contextlib.ExitStack() as leader:
         training = kind.start(cfg, saved, files, flags, began["seconds"])
         training.began, cfg, log = began, training.cfg, None
         if hardware.rank() == 0:
-            code = training.code_to_keep(files, flags)
+            code = training.code_to_keep(code, files, flags)
             cfg.out_dir = cfg.out_dir or new_folder(cfg, files)
             log = training.Journal(training)
             leader.enter_context(log.opened(code))
@@ -483,6 +484,7 @@ def run(*args: str | Path, **options: Any) -> checkpoint.Run:
     files, flags = settings.parse_args(list(map(str, args)))
     before = dict(programs.SAMPLERS)
     try:
+        source.refresh()  # first, since it may reload this very file
         return checkpoint.load_run(train(files, flags | options))
     finally:
         programs.SAMPLERS.update(before)  # a config file that replaces a sampler does so for its own run only
