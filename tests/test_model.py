@@ -9,6 +9,7 @@ from conftest import ADDITIONS, ROOT, fit, random_model
 from pytest import approx
 
 import spectral
+from extras.analysis.rescaler import sweep
 from model import attend, dropout
 from settings import Config
 
@@ -163,3 +164,29 @@ def test_any_run_has_its_switches_and_maps_drawn(toy, on):
     run = fit("run", f"--spectral={on}")
     spectral.main(["run"])
     assert all((run / name).read_bytes().startswith(b"\x89PNG") for name in ("switches.png", "maps.png"))
+
+
+def test_a_repeated_block_gets_the_sum_of_its_untied_copies_gradients():
+    tied, untied, tokens = random_model().double(), random_model().double(), torch.randint(37, (2, 12))
+    untied.blocks = torch.nn.ModuleList(random_model().double().blocks[i] for i in (1, 0, 1))
+    tied(tokens, tokens, [1, 0, 1])[1].backward()
+    untied(tokens, tokens)[1].backward()
+    for name, p in tied.blocks[1].named_parameters():
+        torch.testing.assert_close(p.grad, sum(block.get_parameter(name).grad for block in untied.blocks[::2]))
+
+
+def test_the_sweep_counts_the_switches_of_every_pass():
+    net, signs = random_model(), []
+    for block in net.blocks:
+        block.mlp.fc.register_forward_hook(lambda _, args, out: signs.append(out[:, -1] > 0))
+    net(torch.tensor([[3, 7], [3, 8]]), order=[1, 0, 1])
+    expected = sum((first != second).sum() for first, second in signs)
+    assert sweep(net, torch.tensor([3, 1]), [1, 0, 1], net.wte.weight[[7, 8, 8]]).tolist() == [expected, 0]
+
+
+def test_pairs_are_dropped_whole_and_only_in_training():
+    embedding, idx = random_model(bigrams=50, dropout=0.1).wte, torch.randint(37, (1, 4000))
+    evaluated, trained = (embedding.train(mode)(idx) - embedding.own(idx) for mode in (False, True))
+    kept = trained.any(-1)
+    assert kept.float().mean() == pytest.approx(0.9**8, abs=0.03)
+    torch.testing.assert_close(trained[kept], evaluated[kept] / 0.9**8, rtol=0.01, atol=1e-6)

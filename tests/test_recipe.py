@@ -165,6 +165,14 @@ def test_adapting_mixes_in_a_cache_and_then_learns(run, monkeypatch):
     assert bits[-16:].mean() < 5  # the cache alone could reach only 6.6
 
 
+def test_the_cache_forgets_its_oldest_tokens(monkeypatch):
+    monkeypatch.setattr(adapt, "CACHE_TOKENS", 2)
+    cache = adapt.Cache(random_model())
+    for token in torch.arange(4):
+        mixed = cache.mix(torch.zeros(1, 1, 4), torch.ones(1, 16), token[None])
+    assert mixed.flatten().tolist() == approx(adapt.CACHE_WEIGHT * np.array([0, 0.5, 0.5, 0]))
+
+
 def test_bytewise_starts_as_the_model_sums_to_one_and_gains_from_train_and_the_work():
     speller = Speller([piece.encode() for piece in "a,b, ,\n,ab,aba, ab,Ba,é".split(",")], TOKENS)
 
@@ -194,9 +202,10 @@ def test_consistency_is_the_symmetric_kl_of_two_passes_and_an_epoch_uses_all_of_
     (p, targets), (q, _) = passes[-2:]
     kl = (p.exp() * (p - q) + q.exp() * (q - p)).sum(-1).mean()
     loss = 0.7 * kl - (p + q).gather(-1, targets[..., None]).mean() / 2
-    assert (run.log[-1]["kl"], run.log[-1]["loss"]) == approx((kl.item(), loss.item()), 1e-4) and result("run")[
-        "block_passes"
-    ] == 72
+    assert (run.log[-1]["kl"], run.log[-1]["loss"]) == approx((kl.item(), loss.item()), 1e-4)
+    assert result("run")["block_passes"] == 72
+    assert load_run(fit("shuffled", "--consistency=1", "--program=shuffle", "--dropout=0")).log[-1]["kl"] > 0
+    del passes[24:]
     assert sorted(np.ravel([targets for _, targets in passes[::2]])) == sorted(run.tokens("train"))
 
 

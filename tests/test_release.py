@@ -32,6 +32,8 @@ def recorded(name):
 def test_a_run_gives_the_scores_in_its_result_file(name):
     output(reproduce, f"--record runs/{name} new.json --adapt --probe")
     old, new = recorded(name), records.read(Path("new.json"))
+    orders = " ".join(f"--order={','.join(map(str, order))}" for order in old["ensemble"]["orders"])
+    assert evaluated(f"runs/{name} {orders}")["bpb"] == approx(old["ensemble"]["val_bpb"], abs=1e-5)
     assert new["test_bpb"] == approx(old["test_bpb"], abs=1e-5) and new["curve"] == old["curve"]
     assert new["probe"]["permuted"] == approx(old["probe"]["permuted"], abs=1e-4)
     # With an n-gram, --adapt amplifies rounding: a change of 3e-7 in its share moved one release's score by 2e-3.
