@@ -327,6 +327,8 @@ class Journal:
             self.log(last | self.evaluate())
             self.save("ckpt.pt")
         self.bar.close()
+        if self.unwritten:
+            say(f"note: {self.path('log.csv')} could not be written, so it lacks the last rows")
         began, best = time.perf_counter(), checkpoint.read(self.run.path)
         self.run.load(best, self.run.path)
         say(f"evaluating the best checkpoint, which is from step {best['step']}")
@@ -378,7 +380,7 @@ class Journal:
         # The baseline gets all of this run's other options, so that the two differ only in the method.
         if "arguments" in self.stats and (self.cfg.program != "stack" or self.cfg.spectral):
             baseline = system.unused_name(Path(f"{self.folder}-baseline"))
-            method = ["--program=stack", "--spectral=False"][: 1 + self.cfg.spectral]
+            method = ["--program=stack"] + (["--spectral=False"] if self.cfg.spectral else [])
             train = system.command("train", *self.stats["arguments"], *method, f"--out_dir={baseline}")
             say(f"to train the baseline and compare:\n  {train}\n  {system.command('compare', baseline, self.folder)}")
 

@@ -36,7 +36,7 @@ def choose(logits: Tensor, temperature: float, top_k: int, top_p: float, rng: to
 def _decode(raw: bytes) -> tuple[str, bytes]:
     """The whole characters, and the bytes of an unfinished last one. Anything else raises UnicodeError."""
     text, used = codecs.utf_8_decode(raw)
-    if re.match(rb"\xed[\xa0-\xbf]", raw[used:]):  # the start of a surrogate, which no further byte can mend
+    if b"\xed\xa0" <= raw[used:] < b"\xee":  # the start of a surrogate, which no further byte can mend
         raise UnicodeError
     return text, raw[used:]
 

@@ -18,9 +18,8 @@ import system
 from settings import Config
 from system import HERE, InputError
 
-_OURS = (
-    "system hardware dataset settings programs model muon source checkpoint journal extras".split() + system.COMMANDS
-)
+_LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal extras".split()
+_OURS = _LIBRARY + system.COMMANDS
 # These cannot change what is trained. (The code in a config file can, and is hashed apart.)
 _BYSTANDERS = "config/", "extras/analysis/", "extras/corpus/", "compare.py", "reproduce.py", "bench.py"
 _RELOADABLE = "model", "train", "programs"  # other files import names from the rest of ours, so those need a restart

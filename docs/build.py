@@ -3,6 +3,7 @@
 Each table goes between <!-- its name --> and <!-- end -->, in the README or in a page under docs/.
 """
 
+import csv
 import json
 import re
 import sys
@@ -304,10 +305,22 @@ def benchmarks() -> str:
     return "\n\n".join(bench.table(read_json(path.stem)) for path in sorted(RECORDS.glob("bench-*.json")))
 
 
+def timings() -> str:
+    """The seconds of today's code, with those of the release in brackets."""
+    lines: dict[str, Line] = defaultdict(dict)
+    _, *rows = csv.reader((RECORDS / "timings.csv").read_text().splitlines())
+    for model, command, size, today, release in rows:
+        column = f"{model or 'scale'}, {size}×"
+        lines[command] |= {"command": f"`{command.strip()}`", column: f"{float(today):.1f} ({float(release):.1f})"}
+    columns = ["command", *(f"{model}, {size}×" for model in ("scale", "full", "quick") for size in (1, 10))]
+    return report.table([dict.fromkeys(columns, "") | line for line in lines.values()])
+
+
 def blocks() -> dict[str, str]:
     """The text for each marker, which is named after the function that makes it."""
     makers = [findings, cpu_scores, comparisons, scarce, ladder, full_scale, run_times]
-    makers += [against_the_post, recipe_scores, against_compressors, pieces, fine_tuning, explained, benchmarks]
+    makers += [against_the_post, recipe_scores, against_compressors, pieces, fine_tuning, explained]
+    makers += [benchmarks, timings]
     return {maker.__name__.replace("_", " "): maker() for maker in makers}
 
 
