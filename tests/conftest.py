@@ -72,12 +72,13 @@ def made_once(tmp_path_factory):
     store = tmp_path_factory.mktemp("made_once")
 
     def make(name, action):
-        if (store / name).exists():
-            shutil.copytree(store / name, ".", dirs_exist_ok=True, copy_function=shutil.copy)
+        kept = store / f"{name}-{journal.TRAIN_SAMPLE}"  # slow tests train without the shortcuts above
+        if kept.exists():
+            shutil.copytree(kept, ".", dirs_exist_ok=True, copy_function=shutil.copy)
         else:
             action()
             for made in {"data", name}:
-                shutil.copytree(made, store / name / made)
+                shutil.copytree(made, kept / made)
 
     return make
 
