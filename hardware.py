@@ -185,9 +185,16 @@ def training_on(device: torch.device) -> Iterator[None]:
 
 
 def add_up(model: nn.Module, terms: dict[str, Any]) -> None:
-    """Sum the gradients and the logged terms over the ranks. All run one order, so the same blocks have gradients."""
+    """Sum the gradients and the logged terms over the ranks."""
     if world_size() > 1:
-        parts = [p.grad for p in model.parameters() if p.grad is not None]
+        # After an edit, such as an order for each sequence, a block may have run on some of the ranks only.
+        parameters = list(model.parameters())
+        ranks_using = torch.tensor([int(p.grad is not None) for p in parameters], device=parameters[0].device)
+        dist.all_reduce(ranks_using)
+        for p, is_used in zip(parameters, ranks_using.tolist(), strict=True):
+            if is_used and p.grad is None:
+                p.grad = torch.zeros_like(p)
+        parts = [p.grad for p in parameters if p.grad is not None]
         parts += filter(torch.is_tensor, terms.values())  # a plain number stays that of rank 0
         flat = torch.cat([part.flatten() for part in parts])
         dist.all_reduce(flat)

@@ -191,16 +191,38 @@ except SystemExit:  # a thread of the process group that lives until Python shut
 """
 
 
-@pytest.mark.slow
-def test_two_ranks_stop_together_resume_and_match_one_process(monkeypatch):
-    def torchrun(*args):
-        launch = "--nproc_per_node=2 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1 rank.py"
-        command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), *args, "--out_dir=two"]
-        return subprocess.check_output(command, text=True, timeout=200)
+def torchrun(*args):
+    launch = "--nproc_per_node=2 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1 rank.py"
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), *args, "--out_dir=two"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.check_output(command, text=True, timeout=200, env=os.environ | loopback)
 
+
+A_BLOCK_ON_EACH_RANK = """
+import sys, torch
+sys.path.insert(0, "code")
+import hardware
+
+blocks, rank = torch.nn.ParameterList(torch.ones(2) for _ in range(3)), hardware.rank()
+with hardware.training_on(torch.device("cpu")):
+    blocks[rank].grad = torch.full((2,), rank + 1.0)
+    hardware.add_up(blocks, {})
+torch.save([p.grad for p in blocks], f"rank{rank}.pt")
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_ran_different_blocks_add_up_each_blocks_own_gradients():
+    copy_of_the_code("code")
+    Path("rank.py").write_text(A_BLOCK_ON_EACH_RANK)
+    torchrun()
+    assert_close([load("rank0.pt"), load("rank1.pt")], [[torch.ones(2), 2 * torch.ones(2), None]] * 2)
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_together_resume_and_match_one_process():
     copy_of_the_code("code")
     Path("rank.py").write_text(NO_PICTURES + A_RANK)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # Few bins, since rounding can tip a switch that lies on an edge into the next one.
     flags = "--program=shuffle --dropout=0 --spectral --spectral_bins=4 --micro_batch_size=1".split()
     assert torchrun(*TINY, *flags).count("torchrun") == 1 and load("two/ckpt.pt")["step"] == 7
