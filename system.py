@@ -150,7 +150,7 @@ def say(text: str) -> None:
     """Print, from rank 0 alone under torchrun. Output that cannot be written, as to a closed terminal, stops no run."""
     if os.environ.get("RANK", "0") == "0":
         try:
-            print(printable(text), flush=True)
+            print(printable(text) + "\n", end="", flush=True)  # in one write, so that threads never share a line
         except OSError:
             _discard_output()
 
