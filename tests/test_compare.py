@@ -79,7 +79,7 @@ def test_a_table_keeps_names_as_text_and_unlike_runs_apart(run):
         records.write(Path(f"results/records/cpu/{name}-seed{seed}.json"), changed)
     output(reproduce, "--report")
     page = Path("results/results.md").read_text("utf-8")
-    assert re.findall(r"(?m)^\| `a[^`\n]*` \| (\d) ", page) == ["2", "1"]
+    assert re.findall(r"(?m)^\| `a[^`\n]*` \| (\d) \| \d\.", page) == ["2", "1"]
     assert not re.search(r"\x1b|<i>|\[b\]", re.sub("`[^`\n\x1b]*`", "", page))
 
 

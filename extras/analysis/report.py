@@ -1,7 +1,6 @@
 """Tables and curves of several runs, and OUT/results.md, which shows those of the result files in OUT/records/."""
 
 import re
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -129,39 +128,48 @@ def _gap(name: str, rows: Rows) -> str:
     return pairing.gap(seeds, rows[control]) + ("" if control == "baseline" else f", against {quoted(control)}")
 
 
-def cells(name: str, rows: Rows) -> Line:
-    seeds, first = rows[name], rows[name][0]
+def _scores(name: str, rows: Rows) -> Line:
+    seeds = rows[name]
     post = ROWS.get(_parts(name)[0]) if all(map(records.is_as_post, seeds)) else None
-    depths = "/".join(str(len(record["order"])) for record in seeds)
     return {
         "row": quoted(name) + (" †" if any(record.get("reused") for record in seeds) else ""),
-        "code": _shared_code(seeds) if len(set(map(_shared_code, rows.values())) - {""}) > 1 else "",
         "seeds": str(len(seeds)),
-        "parameters": f"{first['parameters']:,}",
-        "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}",
-        "minutes": f"{np.mean(list(map(minutes, seeds))):.1f}",
-        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
-        "context, stride": f"{first['context']}, {first['stride']}",
         **{f"{split} bpb": pairing.mean_and_spread(seeds, f"{split}_bpb") for split in ("train", "val", "test")},
-        "val, net alone": pairing.mean_and_spread(seeds, "val_net_bpb") if "val_net_bpb" in first else "",
+        "val, net alone": pairing.mean_and_spread(seeds, "val_net_bpb") if "val_net_bpb" in seeds[0] else "",
         "val − baseline [95%]": _gap(name, rows),
         "the post's val": f"{post:.4f}" if post else "",
     }
 
 
+def _method(name: str, seeds: list[Record]) -> Line:
+    """How a row was trained and evaluated."""
+    first = seeds[0]
+    depths = "/".join(str(len(record["order"])) for record in seeds)
+    return {
+        "row": quoted(name),
+        "code": _shared_code(seeds),
+        "parameters": f"{first['parameters']:,}",
+        "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}",
+        "minutes": f"{np.mean(list(map(minutes, seeds))):.1f}",
+        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
+        "context, stride": f"{first['context']}, {first['stride']}",
+        "hardware": " or ".join(sorted({f"{record['hardware']}, torch {record['torch']}" for record in seeds})),
+    }
+
+
 def summary(rows: Rows) -> str:
-    """The table of one scale's rows, with its footnotes."""
-    lines = [cells(name, rows) for name in rows]
-    parts = [table(lines)]
+    """One scale's scores, and then a table of how they were obtained. What all rows share is listed once."""
+    parts = [table([_scores(name, rows) for name in rows])]
     if "†" in parts[0]:
         parts.append("† Kept by `--reuse`, although the code has changed since it was trained.")
-    if lines[0]["code"]:
+    methods = [_method(name, seeds) for name, seeds in rows.items()]
+    if len({method["code"] for method in methods} - {""}) > 1:
         parts.append("**The rows were trained by different code.** `compare.py` on their result files shows how.")
-    machines = defaultdict(list)
-    for name, seeds in rows.items():
-        for machine in sorted({f"{record['hardware']}, torch {record['torch']}" for record in seeds}):
-            machines[machine].append(system.printable(quoted(name)))
-    return "\n\n".join(parts + [f"Run on {machine}: {', '.join(names)}." for machine, names in machines.items()])
+    shared = {column: cell for column, cell in methods[0].items() if all(cell == m[column] for m in methods)}
+    if methods[1:]:
+        parts.append(table([method | dict.fromkeys(shared, "") for method in methods]))
+    parts.append("\n".join(f"- {column}: {system.printable(cell)}" for column, cell in shared.items() if cell))
+    return "\n\n".join(parts)
 
 
 def make_room(out: Path) -> None:
