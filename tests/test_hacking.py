@@ -1,6 +1,7 @@
 """An edit takes effect or is refused: the examples in docs/hacking.md, and others of their kinds."""
 
 import graphlib
+import inspect
 import math
 import re
 import shlex
@@ -36,7 +37,8 @@ from system import InputError
 
 pytestmark = pytest.mark.usefixtures("toy")
 PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
-SAMPLER, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+SAMPLER, SUBCLASS, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+DIFFS = re.findall(r"```diff\n(.*?)```", PAGE, re.S)
 
 # Drawing would take most of a tiny run's time.
 NO_PICTURES = "import sys, unittest.mock\nsys.modules['matplotlib.figure'] = unittest.mock.Mock()\n"
@@ -49,24 +51,55 @@ def python(code, *args):
     assert done.returncode == 0, done.stderr
 
 
+def hunks(diff):
+    """Each change's file, old text and new text."""
+    for hunk in diff.split("--- ")[1:]:
+        name, *lines = hunk.splitlines(keepends=True)
+        yield name.strip(), *("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+
+
 @pytest.mark.slow
 def test_the_manuals_examples_train_together_and_the_run_keeps_their_code():
     code = copy_of_the_code("code")
-    for hunk in "".join(re.findall(r"```diff\n(.*?)```", PAGE, re.S)).split("--- ")[1:]:
-        name, *lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-        path = code / name.strip()
-        path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+    for name, old, new in hunks("".join(DIFFS)):
+        text = (code / name).read_text("utf-8")
+        assert text.count(old) == 1
+        (code / name).write_text(text.replace(old, new), "utf-8")
     Path("widening.py").write_text(SAMPLER)
+    (code / "extras/noisy.py").write_text(SUBCLASS)
     script(code / "train.py", "widening.py", *TINY, "--gate", "--out_dir=run", check=True)
-    assert load("run/best.pt")["model"]["blocks.0.gate"] != 1 and "early" in Path("run/log.csv").read_text()
+    rows = checkpoint.read_log(Path("run"))
+    assert load("run/best.pt")["model"]["blocks.0.gate"] != 1 and "early" in rows[0]
+    assert sum(row["replaced"] for row in rows) / len(rows) == pytest.approx(0.1, abs=0.04)
+    assert Path("run/source/extras/noisy.py").read_text() == SUBCLASS
     with pytest.raises(InputError, match="gate.*source.sample.py") as error:
         checkpoint.load_run("run")
     subprocess.run([*shlex.split(str(error.value).rpartition(": ")[2]), "--max_new_tokens=3"], check=True)
 
 
+def test_the_manuals_order_for_each_sequence_differs_across_micro_batches_and_resumes_exactly(monkeypatch):
+    ((_, old, new),) = hunks(DIFFS[0])
+    scope, orders = dict(vars(train)), []
+    exec(inspect.getsource(train.losses).replace(old, new), scope)
+    monkeypatch.setattr(train, "losses", scope["losses"])
+
+    def trunk(self, x, order, plain=model.GPT.trunk):
+        if self.training:
+            orders.extend([tuple(order)] * len(x))
+        return plain(self, x, order)
+
+    monkeypatch.setattr(model.GPT, "trunk", trunk)
+    flags = "--program=shuffle --min_depth=12 --max_depth=14 --micro_batch_size=2 --max_iters=4".split()
+    whole = fit("whole", *flags)
+    assert len(set(orders)) == len(orders) == 4 * 4
+    assert_same_run(whole, resume(stop_at(2, "cut", *flags)))
+
+
 def test_the_manuals_python_example():
-    exec(FROM_PYTHON.replace('dataset="pydoc", max_iters=200', "*TINY, max_iters=2"), {"TINY": TINY})
+    exec(FROM_PYTHON.replace('dataset="pydoc", max_iters=200', "*TINY, max_iters=2"), scope := {"TINY": TINY})
+    run, text = scope["run"], "The next token"
+    torch.testing.assert_close(run.logits(text), run.model(run.encode(text))[0][0])
+    assert run.token_bits(text) and run.log[-1]["step"] == 2 and len(run.explain()["left_out"]) == 3
 
 
 @pytest.mark.parametrize("flags", ["", ADDED])
