@@ -68,6 +68,14 @@ def test_the_plan_names_its_rows_and_forecasts_the_compute(toy):
     assert re.search(r"(?s)loop\+dropout=0.0\b.*loop\+dropout=0.1\b", shown)
 
 
+def test_an_edited_baseline_is_compared_with_its_own_earlier_runs(run):
+    record = records.of_run(run)
+    for row, bpb, code in ("", 1, "a"), ("~1", 2, "b"), ("-scarce", 4, "a"), ("-scarce~1", 8, "b"):
+        records.write(Path(f"results/records/cpu/baseline{row}-seed1.json"), record | {"val_bpb": bpb, "code": code})
+    shown = output(reproduce, "--report")
+    assert re.search(r"`baseline~1`.* \+1\.0", shown) and re.search(r"`baseline-scarce~1`.* \+4\.0", shown)
+
+
 @pytest.mark.slow
 def test_a_table_keeps_names_as_text_and_unlike_runs_apart(run):
     output(reproduce, "--record run a.json --ensemble")

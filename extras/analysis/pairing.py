@@ -45,6 +45,11 @@ def gaps(row: list[Record], other: list[Record], split: str = "val") -> list[flo
     return [a[key] - b[key] for a, b in pairs(row, other) if key in a and key in b]
 
 
+def ensemble_gaps(row: list[Record]) -> list[float]:
+    """Each ensemble's val bpb less that of the same weights in their own order."""
+    return [record["val_bpb"] - record["single"]["val_bpb"] for record in row]
+
+
 def over_seeds(values: list[float]) -> tuple[float, float]:
     """A 95% t interval for the mean of two or more."""
     half = t_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))

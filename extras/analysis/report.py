@@ -101,11 +101,11 @@ def _control(name: str, rows: Rows) -> str:
     def unlikeness(other: str) -> tuple[int, ...]:
         other_stem, other_flags, other_version = _parts(other)
         is_twin = (other_stem, other_flags) == twin != (stem, flags)
-        # The baseline after an edit is compared with the baseline before it.
-        is_edited_baseline = other == name and version > 0
+        is_earlier_version = (other_stem, other_flags) == (stem, flags) and other_version < version
         return (
             not other_stem.startswith("baseline"),
-            is_edited_baseline,
+            other == name and version > 0,
+            stem.startswith("baseline") and not is_earlier_version,  # after an edit, it is compared with itself before
             _shared_code(rows[other]) != _shared_code(rows[name]),
             not is_twin,
             (other_stem, other_flags) != ("baseline", ""),
@@ -118,7 +118,7 @@ def _control(name: str, rows: Rows) -> str:
 def _gap(name: str, rows: Rows) -> str:
     seeds, control = rows[name], _control(name, rows)
     if "single" in seeds[0]:  # an ensemble is compared with the same weights in their own order
-        gaps = [record["val_bpb"] - record["single"]["val_bpb"] for record in seeds]
+        gaps = pairing.ensemble_gaps(seeds)
         interval = pairing.over_seeds(gaps) if gaps[1:] else pairing.over_text(seeds[0], seeds[0]["single"])
         return (
             pairing.show(float(np.mean(gaps)), interval) + " from its one order" + ("" if gaps[1:] else ", over text")
