@@ -4,18 +4,20 @@ Each table goes between <!-- its name --> and <!-- end -->, in the README or in 
 """
 
 import csv
+import itertools
 import json
+import math
 import re
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parent
 sys.path.insert(0, str(DOCS.parent))
 
-import bench  # noqa: E402
 from extras.analysis import pairing, records, report, views  # noqa: E402
 from extras.analysis.records import Record, Rows  # noqa: E402
 from extras.analysis.report import Line  # noqa: E402
@@ -24,10 +26,10 @@ from journal import save_picture  # noqa: E402
 RECORDS = DOCS / "records"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 POST = {name: bpb for name, bpb in report.ROWS.items() if bpb}
-METHODS = {"spectral": "the rescaler", "loop": "looping", "shuffle": "shuffling"}
+METHODS = {"shuffle": "shuffling", "loop": "looping", "spectral": "the rescaler"}
 TEXTS = {"tinyshakespeare": "Tiny Shakespeare", "bovary": "Madame Bovary", "shakespeare": "Shakespeare"}
 PAQ8PX = {"tinyshakespeare": 1.724, "bovary": 1.566, "shakespeare": 1.534}  # quoted; docs/recipe.md gives the method
-FINDINGS_WIDTH = 64  # of the models in cpu/ladder, only these have several seeds
+POST_TOKENS, POST_WIDTH = 1_806_050, 320
 
 
 def load(folder: str) -> Rows:
@@ -61,58 +63,84 @@ def scores(seeds: list[Record]) -> Line:
 # ---- The post's findings ----
 
 
-def verdict(low: float, high: float, post: float) -> str:
-    """Where the interval lies: against zero, and against the post's gain if it reports one."""
+def by_size() -> list[Rows]:
+    """The rows at each size of training text, from the smallest."""
+    ladder: dict[str, Rows] = defaultdict(dict)
+    for name, seeds in load("ladder").items():
+        method, _, width = name.partition("_width")
+        ladder[width][method] = seeds
+    return sorted([load("scarce"), load(""), *ladder.values()], key=lambda rows: size(rows, "train_tokens"))
+
+
+def size(rows: Rows, option: str) -> int:
+    return rows["baseline"][0]["config"][option]
+
+
+def verdict(low: float, high: float) -> str:
     if low > 0:
         return "hurts"
-    falls_short = post < min(low, 0)
     if high < 0:
-        return "helps, but less than in the post" if falls_short else "helps"
-    return "no clear effect; at this scale, any gain is below the post's" if falls_short else "no clear effect"
+        return "helps"
+    return f"no effect larger than {math.ceil(1000 * max(-low, high)) / 1000:.3f}"
 
 
-def finding(method: str, row: list[Record], gaps: list[float], interval: tuple[float, float], post: float) -> Line:
-    seeds = f"{len(gaps)} seeds" if len(gaps) > 1 else "one seed †"
+def finding(method: str, post: float, tokens: int, gaps: list[float]) -> Line:
+    interval = pairing.over_seeds(gaps)
     return {
         "method": method,
-        "change in bpb, in the post": f"{post:+.4f}",
-        "change here [95% interval]": pairing.show(float(np.mean(gaps)), interval),
-        "our scale": f"{row[0]['config']['train_tokens']:,} tokens, {seeds}",
-        "verdict": verdict(*interval, post),
+        "in the post, on 1.8M tokens": f"{post:+.4f}",
+        "our tokens": f"{tokens:,}",
+        "seeds": str(len(gaps)),
+        "our change [95% interval]": pairing.show(float(np.mean(gaps)), interval),
+        "verdict": verdict(*interval),
     }
 
 
-def method_finding(name: str, row: list[Record], baseline: list[Record]) -> Line:
-    gaps = pairing.gaps(row, baseline)
-    return finding(METHODS[name], row, gaps, pairing.over_seeds(gaps), POST[name] - POST["baseline"])
-
-
-def ensemble_finding(row: list[Record]) -> Line:
-    """Both scores are of the same weights, so with one seed there is still an interval, over the text."""
-    gaps = [record["val_bpb"] - record["single"]["val_bpb"] for record in row]
-    interval = pairing.over_seeds(gaps) if len(gaps) > 1 else pairing.over_text(row[0], row[0]["single"])
-    post = POST["ensemble"] - POST[report.ENSEMBLE_OF]
-    return finding(f"an ensemble of {len(row[0]['orders'])} orders", row, gaps, interval, post)
-
-
 def findings() -> str:
-    cpu, ladder = report.load(DOCS, "cpu"), load("ladder")
-    lines = [method_finding(name, cpu[name], cpu["baseline"]) for name in METHODS]
-    lines.append(ensemble_finding(cpu["ensemble"]))
-    more = {name: ladder[f"{name}_width{FINDINGS_WIDTH}"] for name in ("baseline", "loop", "shuffle")}
-    for amount, rows in ("less", load("scarce")), ("more", more):
-        for name in "loop", "shuffle":
-            line = method_finding(name, rows[name], rows["baseline"])
-            lines.append(line | {"method": f"{METHODS[name]}, on {amount} text", "change in bpb, in the post": ""})
+    """Every comparison that has several seeds. The post's figure stands once for each method."""
+    lines: list[Line] = []
+    for name, method in METHODS.items():
+        for rows in by_size():
+            gaps = pairing.gaps(rows.get(name, []), rows["baseline"])
+            if len(gaps) > 1:
+                line = finding(method, POST[name] - POST["baseline"], size(rows, "train_tokens"), gaps)
+                is_first = all(earlier["method"] != method for earlier in lines)
+                lines.append(line if is_first else line | {"method": "", "in the post, on 1.8M tokens": ""})
+    cpu = report.load(DOCS, "cpu")
+    ensembles, post = cpu["ensemble-shuffle"], POST["ensemble"] - POST[report.ENSEMBLE_OF]
+    gaps = pairing.ensemble_gaps(ensembles)
+    return report.table([*lines, finding("the ensemble", post, size(cpu, "train_tokens"), gaps)])
 
-    legend = (
-        "Each figure is a change in validation bits per byte, at each run's best checkpoint, so below zero is better.\n"
-        "The ensemble is compared with the same shuffled model in its best single order, and the other methods with\n"
-        "the baseline. A method helps or hurts only if its whole interval is on one side of zero."
-    )
-    if any("†" in line["our scale"] for line in lines):
-        legend += "\n\n† This interval is over the validation text and not over seeds, so it holds only for that model."
-    return f"{report.table(lines)}\n\n{legend}"
+
+def draw_findings() -> None:
+    figure, sizes = Figure(figsize=(9, 4.6), layout="constrained"), by_size()
+    ax = figure.add_subplot(xscale="log", xlim=(9e3, 3e6))
+    ax.set_ylabel("val bits per byte, minus the baseline's\n(below zero is better)")
+    ax.axhline(0, color="black", lw=0.8)
+    for name, colour, nudge in ("shuffle", "C3", 1.02), ("loop", "C0", 0.98):  # so that the bars do not overlap
+        points = []
+        for rows in filter(lambda rows: name in rows, sizes):
+            tokens, gaps = nudge * size(rows, "train_tokens"), pairing.gaps(rows[name], rows["baseline"])
+            mean = float(np.mean(gaps))
+            half_interval = mean - pairing.over_seeds(gaps)[0] if gaps[1:] else None
+            ax.errorbar(tokens, mean, half_interval, fmt="o", c=colour, mfc=colour if gaps[1:] else "white", capsize=3)
+            points.append((tokens, mean))
+        ax.plot(*zip(*points, strict=True), c=colour, label=METHODS[name], zorder=1)
+        ax.plot(POST_TOKENS, POST[name] - POST["baseline"], "*", c=colour, mfc="white", ms=13)
+    ax.plot([], "o", c="grey", label="our mean over seeds, with its 95% interval")
+    ax.plot([], "o", c="grey", mfc="white", label="ours, one seed")
+    ax.plot([], "*", c="grey", mfc="white", ms=13, label="the post's figure, one seed")
+    ax.legend(loc="lower center")
+
+    # Each label gives the model's width, and a dotted line marks where that changes.
+    ticks = [(size(rows, "train_tokens"), size(rows, "n_embd")) for rows in sizes] + [(POST_TOKENS, POST_WIDTH)]
+    ax.set_xticks([tokens for tokens, _ in ticks], [f"{tokens:,}\nwidth {width}" for tokens, width in ticks], size=8)
+    ax.minorticks_off()
+    for (tokens, width), (more_tokens, next_width) in itertools.pairwise(ticks):
+        if width != next_width:
+            ax.axvline(math.sqrt(tokens * more_tokens), color="grey", ls=":", lw=0.8)
+    ax.set_xlabel("tokens of training text (the model grows at each dotted line)")
+    save_picture(figure, DOCS / "figures/findings.png")
 
 
 # ---- docs/results.md ----
@@ -145,24 +173,24 @@ def comparisons() -> str:
 
 
 def scarce() -> str:
-    rows, ngram = load("scarce"), read_json("scarce_ngram")
-    lines = [{"row": f"`{name}`"} | scores(seeds) for name, seeds in rows.items()]
+    rows, ngram, lines = load("scarce"), read_json("scarce_ngram"), []
+    for name, seeds in rows.items():
+        val = [record["val_bpb"] for record in seeds]
+        line = {"row": f"`{name}`", "seeds": str(len(seeds)), "median val bpb": f"{np.median(val):.4f}"}
+        lines.append(line | {"range": f"{min(val):.3f} to {max(val):.3f}"} | scores(seeds))
     lines.append({"row": f"Kneser-Ney {ngram['n']}-gram"} | scores([ngram]))
     return with_hardware(lines, runs(rows))
 
 
 def ladder() -> str:
-    rows, lines = load("ladder"), []
-    for width in sorted({record["config"]["n_embd"] for record in runs(rows)}):
-        baseline = rows[f"baseline_width{width}"]
-        line = {"tokens": f"{baseline[0]['config']['train_tokens']:,}", "width": str(width)}
-        line["baseline's val bpb"] = pairing.mean_and_spread(baseline, "val_bpb")
-        for name in "loop", "shuffle":
-            row = rows.get(f"{name}_width{width}")
-            gap = pairing.gap(row, baseline) if row else "not run"
-            line[f"{METHODS[name]}'s gap"] = "in the README" if width == FINDINGS_WIDTH else gap
+    sizes, lines = by_size()[2:], []
+    for rows in sizes:
+        line = {"tokens": f"{size(rows, 'train_tokens'):,}", "width": str(size(rows, "n_embd"))}
+        line["seeds"] = str(len(rows["baseline"]))
+        for name in "baseline", "loop", "shuffle":
+            line[f"`{name}`"] = pairing.mean_and_spread(rows[name], "val_bpb") if name in rows else "not run"
         lines.append(line)
-    return with_hardware(lines, runs(rows))
+    return with_hardware(lines, [record for rows in sizes for record in runs(rows)])
 
 
 def full_scale() -> str:
@@ -226,7 +254,10 @@ def against_the_post() -> str:
         }
         for record in filter(records.is_as_post, map(records.as_post, recipe_runs()))
     ]
-    for model, row in ("the post's best single model", "shuffle_5m"), ("the post's ensemble of 16 orders", "ensemble"):
+    for model, row in (
+        ("the post's best shuffled model", "shuffle_5m"),
+        ("the post's ensemble of 16 orders", "ensemble"),
+    ):
         lines.append({"model": model, "training": "20,000 steps on a GPU", "validation bpb": f"{POST[row]:.4f}"})
     return report.table(lines)
 
@@ -302,18 +333,25 @@ def explained() -> str:
 
 
 def benchmarks() -> str:
-    return "\n\n".join(bench.table(read_json(path.stem)) for path in sorted(RECORDS.glob("bench-*.json")))
+    lines: dict[tuple[str, str], Line] = defaultdict(dict)
+    for result in map(read_json, ["bench-cpu", "bench-cpu-bf16"]):
+        for row in result["rows"]:
+            if row["path"] != "plain":
+                method = row["program"] + row["path"].removeprefix("default")
+                speed = f"{row['tokens_per_s']:,.0f} ({row['ratio']:.2f}×)"
+                lines[row["scale"], method] |= {"scale": row["scale"], "program": method, precision(result): speed}
+    return report.table(list(lines.values()))
 
 
 def timings() -> str:
-    """The seconds of today's code, with those of the release in brackets."""
+    """For the larger inputs, in the first checkout that was timed."""
     lines: dict[str, Line] = defaultdict(dict)
+    columns = {"": "scale model", "scale": "scale model", "full": "full size", "quick": "tuned recipe"}
     _, *rows = csv.reader((RECORDS / "timings.csv").read_text().splitlines())
-    for model, command, size, today, release in rows:
-        column = f"{model or 'scale'}, {size}×"
-        lines[command] |= {"command": f"`{command.strip()}`", column: f"{float(today):.1f} ({float(release):.1f})"}
-    columns = ["command", *(f"{model}, {size}×" for model in ("scale", "full", "quick") for size in (1, 10))]
-    return report.table([dict.fromkeys(columns, "") | line for line in lines.values()])
+    for model, command, times_larger, seconds, *_ in rows:
+        if times_larger == "10":
+            lines[command] |= {"command": f"`{command.strip()}`", columns[model]: f"{float(seconds):.1f}"}
+    return report.table(list(lines.values()))
 
 
 def blocks() -> dict[str, str]:
@@ -335,6 +373,7 @@ def main() -> None:
         page = path.read_text("utf-8")
         if (filled := fill(page, found)) != page:
             path.write_bytes(filled.encode())
+    draw_findings()
     draw_curves(load(""), "cpu-curves.png")
     draw_curves(load("scarce"), "scarce.png")
 

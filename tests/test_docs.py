@@ -29,15 +29,13 @@ def test_every_link_leads_somewhere():
 
 
 @pytest.mark.parametrize(
-    "low, high, post, words",
+    "low, high, words",
     [
-        (-3, -1, -2, "helps"),
-        (-3, -1, -4, "helps, but less than in the post"),
-        (-3, 0, -2, "no clear effect"),
-        (-1, 3, -2, "no clear effect; at this scale, any gain is below the post's"),
-        (-1, 3, 4, "no clear effect"),
-        (1, 3, -2, "hurts"),
+        (-0.03, -0.001, "helps"),
+        (0.001, 0.03, "hurts"),
+        (-0.0301, 0, "no effect larger than 0.031"),
+        (-0.01, 0.0201, "no effect larger than 0.021"),
     ],
 )
-def test_a_verdict_claims_only_what_its_interval_shows(low, high, post, words):
-    assert BUILD["verdict"](low, high, post) == words
+def test_a_verdict_claims_only_what_its_interval_shows(low, high, words):
+    assert BUILD["verdict"](low, high) == words
