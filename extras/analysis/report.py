@@ -105,7 +105,7 @@ def _control(name: str, rows: Rows) -> str:
         return (
             not other_stem.startswith("baseline"),
             other == name and version > 0,
-            stem.startswith("baseline") and not is_earlier_version,  # after an edit, it is compared with itself before
+            stem.startswith("baseline") and not is_earlier_version,  # an edited baseline's control is the unedited one
             _shared_code(rows[other]) != _shared_code(rows[name]),
             not is_twin,
             (other_stem, other_flags) != ("baseline", ""),
