@@ -22,14 +22,20 @@ from extras.analysis import pairing, records, report, views  # noqa: E402
 from extras.analysis.records import Record, Rows  # noqa: E402
 from extras.analysis.report import Line  # noqa: E402
 from journal import save_picture  # noqa: E402
+from settings import Config  # noqa: E402
 
 RECORDS = DOCS / "records"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 POST = {name: bpb for name, bpb in report.ROWS.items() if bpb}
 METHODS = {"shuffle": "shuffling", "loop": "looping", "spectral": "the rescaler"}
-TEXTS = {"tinyshakespeare": "Tiny Shakespeare", "bovary": "Madame Bovary", "shakespeare": "Shakespeare"}
+TEXTS = {
+    "shakespeare": "Shakespeare",
+    "tinyshakespeare": "Tiny Shakespeare",
+    "bovary": "Madame Bovary",
+    "opticks": "Opticks",
+}
 PAQ8PX = {"tinyshakespeare": 1.724, "bovary": 1.566, "shakespeare": 1.534}  # quoted; docs/recipe.md gives the method
-POST_TOKENS, POST_WIDTH = 1_806_050, 320
+POST_TOKENS, POST_WIDTH = 1_806_050, Config.n_embd  # the defaults are the post's baseline
 
 
 def load(folder: str) -> Rows:
@@ -63,13 +69,18 @@ def scores(seeds: list[Record]) -> Line:
 # ---- The post's findings ----
 
 
-def by_size() -> list[Rows]:
-    """The rows at each size of training text, from the smallest."""
-    ladder: dict[str, Rows] = defaultdict(dict)
+def larger_sizes() -> list[Rows]:
+    """The rows at each size above that of config/cpu.py, from the smallest."""
+    by_width: dict[int, Rows] = defaultdict(dict)
     for name, seeds in load("ladder").items():
         method, _, width = name.partition("_width")
-        ladder[width][method] = seeds
-    return sorted([load("scarce"), load(""), *ladder.values()], key=lambda rows: size(rows, "train_tokens"))
+        by_width[int(width)][method] = seeds
+    return [by_width[width] for width in sorted(by_width)]
+
+
+def by_size() -> list[Rows]:
+    """The rows at each size of training text, from the smallest."""
+    return [load("scarce"), load(""), *larger_sizes()]
 
 
 def size(rows: Rows, option: str) -> int:
@@ -99,8 +110,9 @@ def finding(method: str, post: float, tokens: int, gaps: list[float]) -> Line:
 def findings() -> str:
     """Every comparison that has several seeds. The post's figure stands once for each method."""
     lines: list[Line] = []
+    sizes = by_size()
     for name, method in METHODS.items():
-        for rows in by_size():
+        for rows in sizes:
             gaps = pairing.gaps(rows.get(name, []), rows["baseline"])
             if len(gaps) > 1:
                 line = finding(method, POST[name] - POST["baseline"], size(rows, "train_tokens"), gaps)
@@ -183,7 +195,7 @@ def scarce() -> str:
 
 
 def ladder() -> str:
-    sizes, lines = by_size()[2:], []
+    sizes, lines = larger_sizes(), []
     for rows in sizes:
         line = {"tokens": f"{size(rows, 'train_tokens'):,}", "width": str(size(rows, "n_embd"))}
         line["seeds"] = str(len(rows["baseline"]))
@@ -270,10 +282,12 @@ def recipe_scores() -> str:
             {
                 "text": TEXTS[text_of(record)],
                 "minutes": f"{report.minutes(record):.0f}",
+                "GFLOP/s": f"{config['speed']:.0f}",
                 "blocks × width": f"{config['n_layer']} × {config['n_embd']}",
                 "context, stride": f"{record['context']}, {record['stride']}",
                 "val bpb": f"{record['val_bpb']:.4f}",
                 "the net alone": f"{record['val_net_bpb']:.4f}",
+                "test bpb": pairing.mean_and_spread([record], "test_bpb"),
             }
         )
     return with_hardware(lines, some)
@@ -281,18 +295,19 @@ def recipe_scores() -> str:
 
 def against_compressors() -> str:
     """A compressor learns as it reads, so only our adaptive scores stand beside it."""
-    ppmd = read_json("ppmd-texts")["val_bpb"] | {"shakespeare": read_json("ppmd")["val_bpb"]}
-    lines = [
-        {
-            "text": TEXTS[text_of(record)],
-            "minutes": f"{report.minutes(record):.0f}",
-            "ours, adaptive": f"{record['adaptive']['val_bpb']:.3f}",
-            "paq8px (quoted)": f"{PAQ8PX[text_of(record)]:.3f}",
-            "PPMd": f"{ppmd[text_of(record)]:.3f}",
-        }
-        for record in recipe_runs()
-        if "adaptive" in record
-    ]
+    ppmd, lines = read_json("ppmd")["bpb"], []
+    for record, split in itertools.product(recipe_runs(), ("val", "test")):
+        text, ours = text_of(record), record.get("adaptive", {}).get(f"{split}_bpb")
+        if ours:
+            lines.append(
+                {
+                    "text": f"{TEXTS[text]}, {split}",
+                    "minutes": f"{report.minutes(record):.0f}",
+                    "ours, adaptive": f"{ours:.3f}",
+                    "paq8px (quoted)": f"{PAQ8PX[text]:.3f}" if split == "val" and text in PAQ8PX else "not run",
+                    "PPMd": f"{ppmd[text][split]:.3f}",
+                }
+            )
     return report.table(lines)
 
 
