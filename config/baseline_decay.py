@@ -1,3 +1,3 @@
-# The control that the post lacks: the baseline, with three times the weight decay.
+# The retuned baseline, a control that the post lacks: three times the weight decay.
 program = "stack"
 weight_decay *= 3

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import settings
+
 BUILD = runpy.run_path(str(Path(__file__).resolve().parent.parent / "docs/build.py"))
 
 
@@ -14,6 +16,14 @@ def test_every_table_is_that_of_the_result_files():
     for path in BUILD["PAGES"]:
         page = path.read_text("utf-8")
         assert BUILD["fill"](page, found) == page, f"run python docs/build.py for {path}"
+
+
+@pytest.mark.parametrize("row", ["baseline_decay", "loop_tuned", "shuffle_tuned"])
+def test_a_retuned_config_has_the_options_of_its_result_file(row):
+    cfg, _ = settings.resolve(settings.Config, *settings.parse_args([f"config/{row}.py", "--scale=full"]))
+    recorded = BUILD["read_json"](f"full/{row}-seed1")["config"]
+    differing = {name for name, value in vars(cfg).items() if value != recorded.get(name, value)}
+    assert differing <= {"out_dir", "micro_batch_size"}
 
 
 def test_every_link_leads_somewhere():
