@@ -146,7 +146,7 @@ def runs(*given: Run | str | Path) -> Any:
         say(f"Gaps are from {first}, and below 0 is better.")
         if not pooled:
             _print_more_seeds(finished)
-    return report.curves([(name if name in finished else f"{name} (unfinished)", r) for name, r in found.items()])
+    return report.curves({name if name in finished else f"{name} (unfinished)": [r] for name, r in found.items()})
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -239,8 +239,8 @@ def run_times() -> str:
 
 
 def draw_curves(rows: Rows, name: str) -> None:
-    first_seeds = [(METHODS.get(row, row), rows[row][0]) for row in ("baseline", "loop", "shuffle")]
-    save_picture(report.curves(first_seeds), DOCS / "figures" / name)
+    named = {METHODS.get(row, row): rows[row] for row in ("baseline", "loop", "shuffle")}
+    save_picture(report.curves(named, ("val", "train")), DOCS / "figures" / name)
 
 
 # ---- The tuned recipe ----

@@ -2,14 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import system
 from extras.analysis import pairing, records
 from extras.analysis.records import Record, Rows
 from journal import save_picture
+
+if TYPE_CHECKING:  # the tables do not need matplotlib
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 HEADER = "<!-- reproduce.py writes this page, and replaces it each time. -->"
 ENSEMBLE_OF = "shuffle_5m"
@@ -47,21 +53,38 @@ def quoted(name: str) -> str:
     return "`" + re.sub(r"[`\\\s]", "_", name) + "`"
 
 
-def curves(runs: list[tuple[str, Record]]) -> Any:
-    """A figure with train and val side by side. Each run has a line, and those with one name share a colour."""
+def _band(ax: "Axes", x: ArrayLike, by_seed: list, number: int) -> "Line2D":
+    """Draw the mean over seeds, and a band from the lowest to the highest. `by_seed` has a list for each x."""
+    colour, style = f"C{number}", ["-", "--", ":"][number // 10 % 3]  # there are ten colours
+    ax.fill_between(x, list(map(min, by_seed)), list(map(max, by_seed)), color=colour, alpha=0.2, lw=0)
+    ax.grid(alpha=0.25)
+    return ax.plot(x, list(map(np.mean, by_seed)), color=colour, ls=style, marker=".", ms=4)[0]
+
+
+def curves(rows: Rows, splits: tuple[str, ...] = ("val",)) -> "Figure":
+    """Each row's curve against steps and against blocks run, with a pair of panels for each split."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    names = list(dict.fromkeys(name for name, _ in runs))
-    for ax, split in zip(figure.subplots(1, 2, sharey=True), ("train", "val"), strict=True):
-        lines = {}
-        for name, record in runs:
-            steps, scores = ([point[key] for point in record["curve"]] for key in ("step", f"{split}_bpb"))
-            (line,) = ax.plot(steps, scores, ".-", color=f"C{names.index(name)}", lw=1.2)
-            lines[system.printable(name).replace("$", r"\$")] = line  # or matplotlib would read it as a formula
-        ax.set(title=f"{split} bits per byte, during training", xlabel="step")
-        ax.legend(lines.values(), lines.keys())
-        ax.grid(alpha=0.25)
+    figure = Figure(figsize=(11, 0.8 + 3.4 * len(splits)), layout="constrained")
+    grid = figure.subplots(len(splits), 2, sharey="row", squeeze=False)
+    lines = {}
+    for split, (by_step, by_blocks) in zip(splits, grid, strict=True):
+        key, late_scores = f"{split}_bpb", []
+        for number, (name, seeds) in enumerate(rows.items()):
+            logs = [{point["step"]: point[key] for point in r["curve"] if key in point} for r in seeds]
+            steps = np.array(min(map(list, logs), key=lambda own: own[-1:]))  # timed seeds end at different steps
+            scores = [[np.interp(step, list(log), list(log.values())) for log in logs] for step in steps]
+            depth = np.mean([r["block_passes"] / max(1, r.get("step", r["config"]["max_iters"])) for r in seeds])
+            _band(by_blocks, steps * depth, scores, number)
+            lines[system.printable(name).replace("$", r"\$")] = _band(by_step, steps, scores, number)  # $ is a formula
+            late_scores += map(max, scores[(len(scores) - 1) // 2 :])
+        if late_scores:  # the first half of a curve may run off the top
+            low, high = by_step.dataLim.ymin, max(late_scores)
+            margin = 0.05 * (high - low) or 0.01
+            by_step.set_ylim(low - margin, high + margin)
+        by_step.set(xlabel="steps", ylabel=f"{split} bits per byte, during training")
+        by_blocks.set(xlabel="blocks run (steps × mean depth)")
+    figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
     return figure
 
 
@@ -189,7 +212,7 @@ def write(out: Path) -> None:
             section, picture = f"\n## Scale: {scale}\n\n{summary(rows)}\n", f"figures/{scale}-curves.png"
             system.say(section)
             page += f"{section}\n![curves]({picture})\n"
-            trained = [(name, record) for name, seeds in rows.items() for record in seeds if "single" not in record]
-            save_picture(curves(trained), out / picture)
+            trained = {name: seeds for name, seeds in rows.items() if "single" not in seeds[0]}
+            save_picture(curves(trained, ("val", "train")), out / picture)
     system.write_atomically(out / "results.md", page.encode())
     system.say(f"wrote {out / 'results.md'}")
