@@ -7,7 +7,9 @@ import json
 import sys
 
 import pyppmd
+import torch
 
+import hardware
 from dataset import Dataset
 
 
@@ -27,4 +29,5 @@ def scores(data: Dataset) -> dict[str, float]:
 
 names = sys.argv[1:]
 record = {"command": f"python -m docs.records.ppmd {' '.join(names)}", "pyppmd": pyppmd.__version__}
+record["hardware"] = hardware.describe(torch.device("cpu")).partition(",")[0]
 print(json.dumps(record | {"bpb": {name: scores(Dataset(name)) for name in names}}, indent=1))
