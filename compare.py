@@ -1,66 +1,28 @@
-"""Compare runs: what differs between them, their scores, and their curves in one picture.
+"""Compare runs: what differs between them, a table of their scores, and their curves in one picture.
 
-    python compare.py RUN RUN ...      # run folders or result files; each is compared with the first
+    python compare.py RUN RUN ...      # run folders or result files
     compare.runs(run, other_run)       # the same from Python
 
-Runs that differ only in their seed are also pooled, for an interval over seeds.
+Runs that differ only in their seed make one row. A row is compared with the first, unless a row before it is its own
+earlier version or is named baseline. The table and the picture are those of reproduce.py.
 """
 
 import difflib
+import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import source
 import system
 from checkpoint import Run
-from extras.analysis import pairing, records, report
+from extras.analysis import records, report
 from extras.analysis.records import Record, Rows
 from journal import save_picture
 from system import InputError, say
 
 _MOST_LINES = 100  # shown of the differences between two runs' code
-
-
-def _against(record: Record, first: Record) -> dict[str, str]:
-    """One run's scores and its gap from the first, or why there is none."""
-    if "val_bpb" not in record:
-        return {"note": f"unfinished, at step {record['step']} of {record['config']['max_iters']}"}
-    line = {f"{split} bpb": f"{record[f'{split}_bpb']:.4f}" for split in ("train", "val")}
-    line["val, net alone"] = f"{record['val_net_bpb']:.4f}" if "val_net_bpb" in record else ""
-    line["steps"] = f"{record['config']['max_iters']:,}"
-    if record is first:
-        return line
-    if reason := pairing.why_not(record, first):
-        return line | {"note": reason}
-    line["val gap"] = f"{record['val_bpb'] - first['val_bpb']:+.4f}"
-    line["note"] = "one seed" if record["seed"] == first["seed"] else "another seed, whose luck is part of the gap"
-    return line
-
-
-def _pooled(runs: dict[str, Record]) -> list[dict[str, str]]:
-    """A line for each experiment, over its seeds. A second run of the same seed adds nothing, and is left out."""
-    rows: Rows = {}
-    for name, record in runs.items():
-        row = next((row for row in rows.values() if records.alike(record, row[0])), None)
-        if row is None:
-            rows[name] = [record]
-        elif record["seed"] not in [other["seed"] for other in row]:
-            row.append(record)
-    if all(len(row) == 1 for row in rows.values()):
-        return []
-    lines, first = [], next(iter(rows.values()))
-    for name, row in rows.items():
-        line = {"runs like": name, "seeds": ",".join(str(r["seed"]) for r in row)}
-        line["val bpb"] = pairing.mean_and_spread(row, "val_bpb")
-        if row is not first:
-            line["val gap [95% over shared seeds]"] = pairing.gap(row, first)
-        lines.append(line)
-    return lines
-
-
-def _print_table(lines: list[dict[str, str]]) -> None:
-    columns = sorted(dict.fromkeys(name for line in lines for name in line), key=lambda name: name == "note")
-    say(report.table([dict.fromkeys(columns, "") | line for line in lines], for_terminal=True) + "\n")
+_SEED = r"-seed\d+(\.json|-(cpu|full)-[\w+-]*)?$"  # what reproduce.py appends to a row's name
 
 
 def _code(name: str, record: Record) -> Path | None:
@@ -88,75 +50,74 @@ def _print_edits(first: str, second: str, runs: dict[str, Record]) -> None:
     say("\n".join([*lines[:_MOST_LINES], *more, ""]))
 
 
-def _print_more_seeds(runs: dict[str, Record]) -> None:
-    """The commands for three seeds of each. They use each run's copy of the code, and so keep any edit between them."""
-    say("A gap between single runs can be luck. For three seeds of each, and an interval:")
-    commands, folders = [], []
-    for name, record in runs.items():
-        code = _code(name, record)
-        if not code or "arguments" not in record:
-            return say("  " + system.command("reproduce", "CONFIG.py", "OTHER_CONFIG.py", "--seeds", "1,2,3"))
-        arguments = []
-        for i, word in enumerate(record["arguments"]):
-            copies = [code / "config" / f"{number}{Path(word).name}" for number in (f"{i}-", "")]
-            arguments.append(word if word.startswith("--") else next(filter(Path.exists, copies), word))
-        folders.append(name)
-        has_seed = [] if record["changes"] else [record["seed"]]  # a run that changed on resuming is like no other
-        for seed in sorted({1, 2, 3}.difference(has_seed)):
-            folders.append(f"{code.parent}-seed{seed}")
-            commands.append(
-                system.command("train", *arguments, f"--seed={seed}", f"--out_dir={folders[-1]}", code=code)
-            )
-    say("\n".join(f"  {command}" for command in [*dict.fromkeys(commands), system.command("compare", *folders)]))
-
-
 def _path(run: Run | str | Path) -> Path:
     """A run's folder, or a result file."""
     path = run.path if isinstance(run, Run) else Path(run)
     return path.parent if path.name in ("best.pt", "ckpt.pt", "result.json") else path
 
 
-def runs(*given: Run | str | Path) -> Any:
-    """Print how runs, run folders or result files compare with the first of them. Returns their curves' figure."""
-    paths = [_path(run) for run in given]
-    found = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in paths}
-    if len(found) < 2:
-        raise InputError("there is only one run here; give two or more to compare")
+def _short_names(paths: list[Path]) -> list[str]:
+    """As little of each path as keeps it distinct, and without its seed."""
+    parts = [Path(re.sub(_SEED, "", str(path.resolve()))).parts for path in paths]
+    names = []
+    for own in parts:
+        length = 1
+        while any(other != own and other[-length:] == own[-length:] for other in parts):
+            length += 1
+        names.append("/".join(own[-length:]))
+    return names
 
-    if varied := records.differences(list(found.values())):
-        _print_table(
-            [{"what differs": what} | dict(zip(found, values, strict=True)) for what, values in varied.items()]
+
+def runs(*given: Run | str | Path, control: str = "", csv: Path | None = None) -> Any:
+    """Print how runs, run folders or result files compare, and write any CSV file. Returns their curves' figure."""
+    paths = list(dict.fromkeys(map(_path, given)))
+    if len(paths) < 2:
+        raise InputError("there is only one run here; give two or more to compare")
+    found = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in paths}
+    rows: Rows = {}
+    for name, record in zip(_short_names(paths), found.values(), strict=True):
+        if "step" in record:
+            name += f" (unfinished, at step {record['step']})"
+        records.add(rows, next((row for row in rows if records.belongs(record, rows[row])), name), record)
+
+    (first, (original, *_)), *others = rows.items()
+    for name, seeds in others:
+        varied = records.differences([seeds[0], original])
+        listed = ", ".join(f"{what}={own} ({firsts})" for what, (own, firsts) in varied.items())
+        say(
+            textwrap.fill(
+                f"{name} against {first}: {listed or 'nothing is known to differ'}", 120, subsequent_indent="    "
+            )
         )
-    else:
-        say("No config option, data or code is known to differ.\n")
+    say("")
     by_code: dict[str, str] = {}
     for name, record in found.items():
         by_code.setdefault(record["code"], name)
-    original, *edited = by_code.values()
+    unedited, *edited = by_code.values()
     for name in edited:
-        _print_edits(original, name, found)
+        _print_edits(unedited, name, found)
 
-    finished = {name: record for name, record in found.items() if "val_bpb" in record}
-    first = next(iter(finished or found))
-    lines = [{"run": name} | _against(record, found[first]) for name, record in found.items()]
-    _print_table(lines)
-    if pooled := _pooled(finished):
-        _print_table(pooled)
-    if any("val gap" in line for line in lines):
-        say(f"Gaps are from {first}, and below 0 is better.")
-        if not pooled:
-            _print_more_seeds(finished)
-    return report.curves({name if name in finished else f"{name} (unfinished)": [r] for name, r in found.items()})
+    shown = report.as_shown(rows)
+    if finished := {name: seeds for name, seeds in shown.items() if "step" not in seeds[0]}:
+        tables = report.lines(finished, control)
+        say(report.summary(*tables, for_terminal=True))
+        say("\nA gap below 0 is better, and one seed's can be luck. reproduce.py trains several seeds of each config.")
+        if csv:
+            report.write_csv(*tables, csv)
+            say(f"the table is in {csv}")
+    return report.curves(shown, ("val", "train"))
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = system.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run's folder, or a result file")
     parser.add_argument("--out", type=Path, default="runs/compare.png", help="the picture (default: %(default)s)")
+    parser.add_argument("--control", default="", metavar="ROW", help="take every gap from this row of the table")
     args = parser.parse_intermixed_args(argv)
     if args.out.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out must end in .png, .svg or .pdf, not {args.out}")
-    save_picture(runs(*args.runs), args.out)
+    csv = args.out.with_name(f"{args.out.stem}-table.csv")
+    save_picture(runs(*args.runs, control=args.control, csv=csv), args.out)
     say(f"the curves are in {args.out}")
 
 

@@ -10,9 +10,12 @@
 
 Other --key=value flags go to train.py. The same command again skips what is finished and resumes the rest. A row whose
 config, dataset or code has changed is trained again as ROW~1, ROW~2 and so on, and the earlier ones stay in the table.
+Such a row is compared with its own earlier version, and any other with the baseline, unless you give --control.
+A sweep neither evaluates nor shows test, and trains a row only once if the swept option does not affect it.
 """
 
 import argparse
+import contextlib
 import itertools
 import math
 import sys
@@ -53,8 +56,13 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
         seeds = args.seeds or ("1" if file.stem in LONG_ROWS else "1,2,3")
         for seed, point in itertools.product(seeds.split(","), itertools.product(*axes)):
             job = Job([str(file), *flags, *point], seed, args.out, swept, args.reuse)
-            if not args.rows and file.stem == "baseline_decay" and job.cfg.scale != "full":
+            if not (args.rows or report.ROWS[row] or job.cfg.scale == "full"):
                 continue
+            # Without the swept options that it ignores, a row is the same job at each of their values.
+            used = [flag for flag, option in zip(point, swept, strict=True) if not job.ignores(option)]
+            if len(used) < len(point):
+                with contextlib.suppress(InputError):  # another flag may contradict the default value
+                    job = Job([str(file), *flags, *used], seed, args.out, swept, args.reuse)
             if found.setdefault(job.label, job).folder != job.folder:
                 raise InputError(f"two different configs are both named {file.stem}; rename one")
     return sorted(found.values(), key=lambda job: job.cfg.seed)  # one seed of every row first
@@ -146,8 +154,13 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="apply this after each row")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
+    parser.add_argument("--control", default="", metavar="ROW", help="take every gap from this row of the table")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
-    parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        help="runs side by side (default: one per GPU, which they should not share, or one per core)",
+    )
     parser.add_argument("--out", type=Path, default="results", help="for the results (default: %(default)s)")
     parser.add_argument("--plan", action="store_true", help="print the plan and stop")
     parser.add_argument("--report", action="store_true", help="only rebuild the table and the curves")
@@ -180,7 +193,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.report:
         if not (out / "records").is_dir():
             raise InputError(f"there are no result files in {out}; run reproduce.py without --report first")
-        return report.write(out)
+        return report.write(out, args.control, with_test=not args.sweep)
 
     planned = plan(args, flags)
     if not args.plan:  # a job's config and hash depend on its data, so that comes first
@@ -212,7 +225,7 @@ def main(argv: list[str] | None = None) -> None:
         runner.run(todo)
         failures = runner.failures
     if (out / "records").is_dir():
-        report.write(out)
+        report.write(out, args.control, with_test=not args.sweep)
     if failures:
         raise InputError(f"{failures} of {len(todo)} runs failed (see above); the same command tries them again")
     if left := [job for job in todo if not job.result()]:

@@ -1,5 +1,6 @@
 """The commands over several runs: compare.py, reproduce.py and bench.py."""
 
+import csv
 import json
 import re
 import shlex
@@ -8,10 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
 from commands import evaluated, output, refused
-from conftest import TINY, copy_of_the_code, fit, load, result, script
+from conftest import ROOT, TINY, copy_of_the_code, fit, load, result, script
 from pytest import approx
 
 import bench
@@ -25,38 +26,32 @@ SAMPLER = "import programs\n@programs.sampler\ndef mine(cfg, rng):\n    return [
 
 
 def test_gaps_are_paired_by_seed_and_only_between_scores_of_one_kind():
-    like = {"fingerprint": "", "stride": 8, "context": 16, "kind": "static", "val_bytes": 64}
+    like = {"fingerprint": "", "stride": 8, "context": 16, "kind": "static"}
     a, b = (
         [like | {"seed": seed, "val_bpb": bpb} for seed, bpb in row]
         for row in ([(3, 3.7), (4, 9), (1, 1.9), (2, 2.8)], enumerate([1, 2, 3, 4]))
     )
-    assert pairing.gap(a, b) == "-0.2000 [-0.4484, +0.0484]"  # t is 4.303 with two degrees of freedom
+    assert pairing.gap(a, b) == "-0.2000 [-0.4484, +0.0484] (3 seeds)"  # t is 4.303 with two degrees of freedom
     for name in "fingerprint", "stride", "context", "kind":
         assert "not paired" in pairing.gap([a[0] | {name: 1}], b)
-    text, noise = np.random.default_rng(0).normal(1, 2, (2, 64))
-    interval = pairing.over_text(*(like | {"val_stretch_bits": bits} for bits in (30 * text + noise, 30 * text)))
-    assert interval == approx(noise.mean() + np.array([-1.96, 1.96]) * noise.std() / 8, abs=0.03)
 
 
 def test_compare_shows_what_differs_and_gives_two_single_runs_no_interval(run):
     gap = result(fit("other", "--program=shuffle", "--dropout=0.5"))["val_bpb"] - result(run)["val_bpb"]
     Path(shutil.copytree(run, "stopped"), "result.json").unlink()
     shown = output(compare, "stopped run other")
-    assert re.search(rf"(?s)dropout +0.2 +0.2 +0.5\n.*unfinished.*\{gap:+.4f} +one seed", shown) and "[" not in shown
+    assert re.search(rf"(?s)unfinished.*dropout=0.5 \(0.2\).*\{gap:+.4f} \(one seed\)", shown)
     with refused("unfinished"):
         output(reproduce, "--record stopped a.json")
 
 
-@pytest.mark.slow
-def test_the_commands_for_three_seeds_work_and_their_runs_are_pooled(toy):
-    Path("mine.py").write_text(SAMPLER)
-    fit("a", "--seed=0")
-    fit("b", "mine.py")
-    Path("mine.py").unlink()
-    for command in re.findall(r"(?m)^  (.*\.py .*)", output(compare, "a b")):
-        shown = subprocess.check_output(shlex.split(command), encoding="utf-8")
-    scores = [result(run)["val_bpb"] for run in "b b-seed2 b-seed3 a-seed1 a-seed2 a-seed3".split()]
-    assert f"{np.mean(scores[:3]) - np.mean(scores[3:]):+.4f} [" in shown
+def test_seeds_make_one_row_and_one_curve_at_the_posts_stride():
+    files = sorted(ROOT.glob("docs/records/full/baseline*.json"))
+    by_step, by_blocks, *_ = compare.runs(*files, control="baseline_decay", csv=Path("a.csv")).axes
+    plain, decayed = csv.DictReader(Path("a.csv").read_text("utf-8-sig").splitlines())
+    assert (decayed["row"], decayed["val bpb"], plain["val gap [95%]"]) == ("`baseline_decay`", "1.5630", "+0.0477")
+    ends = [records.read(file)["curve"][-1]["val_bpb"] for file in files[1:]]
+    assert by_blocks.lines[1].get_xydata()[-1] == approx([5000 * 8, sum(ends) / 2]) and by_step.get_ylim()[1] < 1.7
 
 
 def test_the_plan_names_its_rows_and_forecasts_the_compute(toy):
@@ -64,16 +59,57 @@ def test_the_plan_names_its_rows_and_forecasts_the_compute(toy):
     # 6 FLOPs for each parameter and token, and attention's 8 blocks x 320 channels x 1,024 positions.
     expected = 2 * 5000 * 32 * 1024 * 6 * (10_491_200 + 8 * 320 * 1024) / 1e12
     assert float(re.search(r"(\S+) TFLOP", shown)[1].replace(",", "")) == approx(expected, 0.01)
-    shown = output(reproduce, f"loop --seeds 0 --sweep dropout=0,0.1 --plan --muon_lr 0.1 {FLAGS}")
-    assert re.search(r"(?s)loop\+dropout=0.0\b.*loop\+dropout=0.1\b", shown)
+    for scale in "cpu", "full":
+        assert ("shuffle_tuned" in output(reproduce, f"--plan --scale={scale} --device=cpu")) == (scale == "full")
 
 
-def test_an_edited_baseline_is_compared_with_its_own_earlier_runs(run):
+def test_runs_share_no_gpu(monkeypatch):
+    monkeypatch.setattr("hardware.pick_device", torch.device)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    for device, runs in ("cuda", 2), ("cuda:1", 1), ("mps", 1):
+        assert f"{runs} at a time" in output(reproduce, f"baseline --plan --device={device}")
+
+
+@pytest.mark.parametrize(
+    "arguments, runs",
+    [
+        ("baseline shuffle --sweep max_depth=8,12,32 --muon_lr 0.1", 4),
+        ("baseline spectral --sweep spectral_bins=8,16", 3),
+        ("mine.py --sweep max_depth=8,12", 2),
+    ],
+)
+def test_a_row_is_trained_once_if_the_swept_option_cannot_affect_it(arguments, runs):
+    Path("mine.py").write_text(SAMPLER)
+    assert f"{runs} of {runs} runs" in output(reproduce, f"{arguments} --seeds 1 --plan --device=cpu")
+
+
+@pytest.mark.slow
+def test_an_edited_model_may_read_any_swept_option():
+    code = copy_of_the_code("code")
+    with open(code / "model.py", "a") as model:
+        model.write("def scale(config): return config.max_depth")
+    assert "2 of 2" in script(code / "reproduce.py", *"baseline --seeds 1 --plan --sweep max_depth=8,9".split()).stdout
+
+
+def test_an_edited_row_is_compared_with_its_earlier_version_and_a_failure_to_draw_costs_no_table(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     record = records.of_run(run)
-    for row, bpb, code in ("", 1, "a"), ("~1", 2, "b"), ("-scarce", 4, "a"), ("-scarce~1", 8, "b"):
-        records.write(Path(f"results/records/cpu/baseline{row}-seed1.json"), record | {"val_bpb": bpb, "code": code})
-    shown = output(reproduce, "--report")
-    assert re.search(r"`baseline~1`.* \+1\.0", shown) and re.search(r"`baseline-scarce~1`.* \+4\.0", shown)
+    for row, bpb in ("baseline", 1), ("baseline~1", 3), ("shuffle", 9), ("shuffle~1", 13):
+        records.write(Path(f"results/records/cpu/{row}-seed1.json"), record | {"val_bpb": bpb})
+    assert re.findall(r"[-+]\d+(?=\.0000)", output(reproduce, "--report")) == ["+2", "+8", "+4"]
+    output(reproduce, "--report --control shuffle")
+    assert re.findall(r"[-+]\d+(?=\.0000)", Path("results/results.md").read_text("utf-8")) == ["-8", "-6", "+4"]
+
+
+@pytest.mark.slow
+def test_a_row_evaluates_what_a_sweep_left_out_and_a_sweep_shows_no_test(toy):
+    row = "shuffle_5m --dataset=toy --device=cpu --compile=False --max_iters=2 --n_embd=8 --block_size=16"
+    output(reproduce, f"{row} --seeds 1,2 --sweep dropout=0.1")
+    shutil.rmtree(*Path("runs").glob("*/*-seed2-*"))
+    assert "only 1 of 2" in output(reproduce, f"{row} --seeds 1 --dropout=0.1")
+    output(reproduce, f"{row} --seeds 1,2 --dropout=0.1")
+    assert all("test_bpb" in records.read(path)["ensemble"] for path in Path("results").rglob("*.json"))
+    assert "test" not in output(reproduce, f"{row} --seeds 1,2 --sweep dropout=0.1")
 
 
 @pytest.mark.slow
@@ -123,12 +159,12 @@ def test_an_edit_reaches_no_queued_seed_and_its_runs_stand_beside_the_earlier_on
         assert b"at the speed" in process.stdout.read() and process.wait() == 0
     (code / "model.py").write_bytes(original)
     assert script(*arguments, "--plan", "--reuse").stdout.count("finished") == 2
-    assert re.search(r"(?s)~1` \| 1 .*\(one seed\)", script(*arguments, "--seeds=1").stdout)
+    assert re.search(r"~1` +1 .*\(one seed\)", script(*arguments, "--seeds=1").stdout)
     shown = output(compare, shlex.join(map(str, sorted(Path("results").rglob("*-seed1.json")))))
     assert "-    return [2, 1, 0]\n+    return [1, 0]" in shown
     config.write_text(SAMPLER + "# a comment")
     shown = script(*arguments).stdout
-    assert "started" not in shown and "` | 2 |" in shown
+    assert "started" not in shown and re.search("`mine` +2 ", shown)
 
 
 @pytest.mark.slow

@@ -237,7 +237,7 @@ def test_a_run_fills_its_minutes_is_sized_by_the_speed_and_can_be_repeated(clock
     output(train, timed + "again --seed=2 " + flags)
     assert_same_run(Path("slow"), Path("again"))
     shown = output(compare, "fast slow")
-    assert re.search("n_embd +16 +8", shown) and "±" not in shown  # so they are not pooled as seeds
+    assert "n_embd=8 (16)" in shown and "±" not in shown  # so they are not pooled as seeds
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A job is one run of train.py, and the evaluation that gives its result file. It is finished once that file exists."""
+"""A job is one run of train.py, and the evaluation that gives its result file. It is finished once that is complete."""
 
 import itertools
 import os
@@ -11,6 +11,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -32,6 +34,7 @@ from system import InputError, say
 
 _LONGEST_TAG = 120  # characters; a row's name has to fit in a file's name
 _POLL_SECONDS = 30  # between looks at whether a run has measured its speed yet
+_METHODS = "programs.py", "spectral.py"  # their functions read a method's options, but run only with that method
 
 
 class Job:
@@ -53,18 +56,43 @@ class Job:
         tags = {name: quote(f"+{name}={value}", safe="+=") for name, value in sorted(flags.items())}
         tag = "".join(tags[name] for name in tags if name in swept or name not in (*Config.HOW, "scale"))
         if len(tag) > _LONGEST_TAG:
-            tag = "".join(tags.pop(name) for name in swept) + f"+{source.short_hash(tags)}"
+            tag = "".join(tags.pop(name, "") for name in swept) + f"+{source.short_hash(tags)}"
         self.name = "-".join(file.stem for file in self.files) + tag
         self.label = f"{self.name}-seed{cfg.seed}"
 
         # The two hashes that its result file will have. Its folder is named by them, so no other run is ever resumed.
-        fingerprint = dataset.Dataset(cfg.dataset).fingerprint if dataset.exists(cfg.dataset) else ""
+        data = dataset.Dataset(cfg.dataset) if dataset.exists(cfg.dataset) else None
+        fingerprint = data.fingerprint if data else ""
         asked = {"config": vars(cfg), "by_clock": left_to_the_clock(cfg, self.files, flags), "changes": []}
         asked |= {"fingerprint": fingerprint, "fine_tuned_from": "" if cfg.init_from == "scratch" else cfg.init_from}
         self.experiment = records.experiment_hash(asked)
         self.code = source.code_hash(source.gather(self.files), cfg)
         self.folder = Path("runs", out.resolve().name, f"{self.label}-{cfg.scale}-{self.experiment}-{self.code}")
         self.results = out / "records" / cfg.scale
+
+        # What its result file must have beside val. A sweep leaves these out, so a row that takes its run adds them.
+        self.scores: set[str] = set()
+        if data and data.meta["test_tokens"] and not swept:
+            self.scores.add("test_bpb")
+        if self.files[0].stem == ENSEMBLE_OF and cfg.program == "shuffle" and not swept:
+            self.scores.add("ensemble")
+
+    def ignores(self, option: str) -> bool:
+        """Whether the option does nothing here: it needs a method that is off, and no other code can be reading it."""
+        switch = Config.marked("needs").get(option, "").removeprefix("--")
+        if not switch or vars(self.cfg).get(switch) or "+" in self.code:  # the user's own code may read anything
+            return False
+        without_it: Any = SimpleNamespace(**vars(self.cfg))
+        delattr(without_it, option)
+        try:
+            programs.depths(without_it)
+        except (AttributeError, TypeError):  # the sampler reads it
+            return False
+        code = source.gather(self.files)
+        text = b"".join(code[file] for file in source.for_training(code) if file not in _METHODS).decode()
+        # Leave out what runs only if the switch is on, and the checks of an option's range.
+        text = re.sub(rf"(?m)^( *)if \w+\.{switch}(:| and ).*\n(\1 .*\n)+|if .*:\s+raise .*", "", text)
+        return not re.search(rf"(\.|getattr\(.*|\[.){option}\b", text)
 
     def _versions(self) -> dict[Path, list[Record]]:
         """For ROW, ROW~1 and so on, up to the first unused name: this seed's file, and the results of all seeds."""
@@ -85,21 +113,31 @@ class Job:
         path = next(path for path, seeds in self._versions().items() if all(map(self._is_mine, seeds)))
         records.write(path, record)
 
+    def _earlier(self) -> dict[Path, Record]:
+        return {path: records.read(path) for path in self._versions() if path.exists()}
+
     def result(self) -> Path | None:
-        """Its result file, if today's code has trained it or else, with `reuse`, the latest of other code."""
-        found = {path: records.read(path) for path in self._versions() if path.exists()}
-        same = [path for path in found if found[path]["experiment"] == self.experiment]
+        """Its result file with all scores, if today's code has trained it or else, with `reuse`, other code."""
+        found = self._earlier()
+        same = [path for path, r in found.items() if r["experiment"] == self.experiment and self.scores <= r.keys()]
         usable = [path for path in same if self._is_mine(found[path])] or (same if self.reuse else [])
         return usable[-1] if usable else None
+
+    def is_trained(self) -> bool:
+        return (self.folder / "best.pt").exists() and (self.folder / "result.json").exists()
 
     def status(self) -> str:
         if self.result():
             return "finished"
+        if self.is_trained():
+            return "to be evaluated"
         if (self.folder / "ckpt.pt").exists():
             return "to be resumed"
-        earlier = [records.read(path)["experiment"] for path in self._versions() if path.exists()]
-        if self.experiment in earlier:
-            return "again, beside the earlier run, as its code changed; --reuse would keep that run"
+        earlier = self._earlier().values()
+        if any(map(self._is_mine, earlier)):
+            return "again, as a sweep did not evaluate it in full, and its checkpoint is gone"
+        if any(record["experiment"] == self.experiment for record in earlier):
+            return "again, beside the earlier run, as its code changed; --reuse keeps a run that has all its scores"
         return "again, beside the earlier run, as its config or dataset changed" if earlier else ""
 
     def flops_left(self) -> float:
@@ -179,12 +217,11 @@ class Runner:
             say(f"started  {job.label}; output in {job.folder / 'output.txt'}")
             files = [self.copy / source.config_name(self.configs, file) for file in job.files]
             resume = ["--init_from=resume"] if (job.folder / "ckpt.pt").exists() else []
-            if not self._call(
-                job, "train.py", *files, *job.flags, f"--out_dir={job.folder}", *resume, f"--device={device}"
-            ):
+            flags = [*job.flags, f"--out_dir={job.folder}", *resume, f"--device={device}"]
+            if not (job.is_trained() or self._call(job, "train.py", *files, *flags)):
                 return
             measured = self.copy / f"{job.label}.json"
-            extra = ["--trial"] if job.is_trial else ["--ensemble"] if job.files[0].stem == ENSEMBLE_OF else []
+            extra = ["--trial"] if job.is_trial else ["--ensemble"] if "ensemble" in job.scores else []
             if self._call(job, "reproduce.py", "--record", job.folder, measured, *extra, f"--device={device}"):
                 record = records.read(measured)
                 arguments = [*map(system.relative, job.files), *job.flags]

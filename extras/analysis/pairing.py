@@ -6,17 +6,15 @@ import numpy as np
 
 from extras.analysis.records import Record
 
-RESAMPLES = 10_000
 _ANGLES = 200_000  # points in the integral of Student's t
 
 
-def spread(values: list[float], sign: str = "") -> str:
-    return f"{np.mean(values):{sign}.4f}" + (f" ± {np.std(values, ddof=1):.4f}" if len(values) > 1 else "")
-
-
 def mean_and_spread(row: list[Record], key: str) -> str:
+    """Over all of the row's seeds, or not at all: a figure from fewer would pass for the whole row's."""
     values = [record[key] for record in row if record.get(key) is not None]
-    return spread(values) if values else "not evaluated"
+    if len(values) < len(row):
+        return f"only {len(values)} of {len(row)} seeds evaluated" if values else "not evaluated"
+    return f"{np.mean(values):.4f}" + (f" ± {np.std(values, ddof=1):.4f}" if values[1:] else "")
 
 
 def why_not(a: Record, b: Record) -> str:
@@ -45,37 +43,22 @@ def gaps(row: list[Record], other: list[Record], split: str = "val") -> list[flo
     return [a[key] - b[key] for a, b in pairs(row, other) if key in a and key in b]
 
 
-def ensemble_gaps(row: list[Record]) -> list[float]:
-    """Each ensemble's val bpb less that of the same weights in their own order."""
-    return [record["val_bpb"] - record["single"]["val_bpb"] for record in row]
-
-
 def over_seeds(values: list[float]) -> tuple[float, float]:
     """A 95% t interval for the mean of two or more."""
     half = t_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
-def over_text(record: Record, same_weights: Record, split: str = "val") -> tuple[float, float]:
-    """A 95% interval for the gap between two ways of using one model, from resampling segments of the text.
-
-    Between two trainings it would mislead, since it often excludes zero when they differ only in their seed.
-    """
-    key = f"{split}_stretch_bits"
-    parts = np.subtract(record[key], same_weights[key]) / record[f"{split}_bytes"]
-    resampled = np.random.default_rng(0).choice(parts, (RESAMPLES, len(parts))).sum(axis=1)
-    return tuple(np.quantile(resampled, [0.025, 0.975]))
-
-
-def show(mean: float, interval: tuple[float, float]) -> str:
-    return "{:+.4f} [{:+.4f}, {:+.4f}]".format(mean, *interval)
+def mean_gap(found: list[float], seeds: int) -> str:
+    """With its interval. It says how many seeds it rests on, if they are fewer than the row's."""
+    if len(found) == 1:
+        return f"{found[0]:+.4f} (one seed)"
+    low, high = over_seeds(found)
+    return f"{np.mean(found):+.4f} [{low:+.4f}, {high:+.4f}]" + (f" ({len(found)} seeds)" if len(found) < seeds else "")
 
 
 def gap(row: list[Record], other: list[Record], split: str = "val") -> str:
-    """The mean gap with its interval over seeds, or why there is none."""
-    found = gaps(row, other, split)
-    if found[1:]:
-        return show(float(np.mean(found)), over_seeds(found))
-    if found:
-        return f"{found[0]:+.4f} (one seed)"
+    """The mean gap with its interval over the seeds that both rows have, or why there is none."""
+    if found := gaps(row, other, split):
+        return mean_gap(found, len(row))
     return why_not(row[0], other[0]) or ("" if pairs(row, other) else "not paired: no seed in common")

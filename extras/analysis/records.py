@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -119,12 +118,21 @@ def is_as_post(record: Record) -> bool:
     return same_text and record["stride"] == record["context"] == evaluate.POST_CONTEXT
 
 
+def belongs(record: Record, row: list[Record]) -> bool:
+    """Whether a run is a further seed of this row. An unfinished run stays alone."""
+    return all(alike(record, run) and record["seed"] != run["seed"] and "step" not in record | run for run in row)
+
+
+def add(rows: Rows, name: str, record: Record) -> None:
+    """Runs that are not alike are never pooled: the later's row gets a *."""
+    while not belongs(record, rows.setdefault(name, [])):
+        name += "*"
+    rows[name].append(record)
+
+
 def load(path: Path) -> Rows:
-    """A folder's ROW-seedN.json files by row. Runs that are not alike are never pooled: the later's row gets a *."""
-    rows: Rows = defaultdict(list)
+    """A folder's ROW-seedN.json files by row."""
+    rows: Rows = {}
     for name, file in sorted((re.sub(r"-seed\d+$", "", file.stem), file) for file in path.glob("*.json")):
-        record = read(file)
-        while not all(alike(record, other) and record["seed"] != other["seed"] for other in rows[name]):
-            name += "*"
-        rows[name].append(record)
-    return dict(rows)
+        add(rows, name, read(file))
+    return rows

@@ -1,29 +1,37 @@
-"""Tables and curves of several runs, and OUT/results.md, which shows those of the result files in OUT/records/."""
+"""The table and the figure of several runs, and OUT/results.md, which shows those of the result files in OUT/records/.
 
+A row's name is its config files, then any flags, then its version if it was edited: loop-scarce+dropout=0.1~2.
+"""
+
+import csv
+import io
+import operator
 import re
+from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 import system
 from extras.analysis import pairing, records
 from extras.analysis.records import Record, Rows
 from journal import save_picture
+from system import InputError, say
 
 if TYPE_CHECKING:  # the tables do not need matplotlib
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
 
 HEADER = "<!-- reproduce.py writes this page, and replaces it each time. -->"
 ENSEMBLE_OF = "shuffle_5m"
 ROWS = {  # in the order in which they run, the most telling first, with the post's val bpb
     "baseline": 1.6054,
     "shuffle": 1.5779,
-    "baseline_decay": None,  # the control that the post lacks; at full scale only
+    "baseline_decay": None,  # the post lacks the three retuned rows, which run by default at full scale only
+    "shuffle_tuned": None,
     "loop": 1.5842,
+    "loop_tuned": None,
     "spectral": 1.6103,
     "shuffle_5m": 1.5551,
     "ensemble": 1.5449,
@@ -31,7 +39,12 @@ ROWS = {  # in the order in which they run, the most telling first, with the pos
     "shared_ffn": 1.6200,
 }
 
+_FLAG = re.compile(r"\+[^+~*]*")  # in a row's name
+_PARTS = re.compile(r"(?s)(.*?)(?: ± (\S+)| \[(\S+), (\S+)\])?(?: \((\w+ seeds?)\))?\Z")  # of a cell
+
 Line = dict[str, str]  # of a table, by column
+Points = dict[Any, list[float]]  # of a curve: each seed's score, by x
+Series = list[tuple[str, Points]]  # with their names
 
 
 def table(lines: list[Line], for_terminal: bool = False) -> str:
@@ -49,43 +62,8 @@ def table(lines: list[Line], for_terminal: bool = False) -> str:
 
 
 def quoted(name: str) -> str:
-    """A row's name as Markdown code, in which links and HTML are only text."""
-    return "`" + re.sub(r"[`\\\s]", "_", name) + "`"
-
-
-def _band(ax: "Axes", x: ArrayLike, by_seed: list, number: int) -> "Line2D":
-    """Draw the mean over seeds, and a band from the lowest to the highest. `by_seed` has a list for each x."""
-    colour, style = f"C{number}", ["-", "--", ":"][number // 10 % 3]  # there are ten colours
-    ax.fill_between(x, list(map(min, by_seed)), list(map(max, by_seed)), color=colour, alpha=0.2, lw=0)
-    ax.grid(alpha=0.25)
-    return ax.plot(x, list(map(np.mean, by_seed)), color=colour, ls=style, marker=".", ms=4)[0]
-
-
-def curves(rows: Rows, splits: tuple[str, ...] = ("val",)) -> "Figure":
-    """Each row's curve against steps and against blocks run, with a pair of panels for each split."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 0.8 + 3.4 * len(splits)), layout="constrained")
-    grid = figure.subplots(len(splits), 2, sharey="row", squeeze=False)
-    lines = {}
-    for split, (by_step, by_blocks) in zip(splits, grid, strict=True):
-        key, late_scores = f"{split}_bpb", []
-        for number, (name, seeds) in enumerate(rows.items()):
-            logs = [{point["step"]: point[key] for point in r["curve"] if key in point} for r in seeds]
-            steps = np.array(min(map(list, logs), key=lambda own: own[-1:]))  # timed seeds end at different steps
-            scores = [[np.interp(step, list(log), list(log.values())) for log in logs] for step in steps]
-            depth = np.mean([r["block_passes"] / max(1, r.get("step", r["config"]["max_iters"])) for r in seeds])
-            _band(by_blocks, steps * depth, scores, number)
-            lines[system.printable(name).replace("$", r"\$")] = _band(by_step, steps, scores, number)  # $ is a formula
-            late_scores += map(max, scores[(len(scores) - 1) // 2 :])
-        if late_scores:  # the first half of a curve may run off the top
-            low, high = by_step.dataLim.ymin, max(late_scores)
-            margin = 0.05 * (high - low) or 0.01
-            by_step.set_ylim(low - margin, high + margin)
-        by_step.set(xlabel="steps", ylabel=f"{split} bits per byte, during training")
-        by_blocks.set(xlabel="blocks run (steps × mean depth)")
-    figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
-    return figure
+    """A name between backticks. Markdown then takes no link or HTML from it, and a spreadsheet no formula or date."""
+    return "`" + re.sub(r"[`\\\s]", "_", system.printable(name)) + "`"
 
 
 def minutes(record: Record) -> float:
@@ -93,126 +71,233 @@ def minutes(record: Record) -> float:
     return record["cpu_seconds" if "threads: 1," in record["hardware"] else "seconds"] / 60
 
 
-def _parts(name: str) -> tuple[str, str, int]:
-    """A row's name as its config files, its flags, and its version: loop+dropout=0.1~2."""
-    match = re.fullmatch(r"(?s)([^+]*?)(\+.*?)?(?:~(\d+))?\**", name)
-    assert match
-    return match[1], match[2] or "", int(match[3] or 0)
+# ---- Rows ----
+
+
+def _configs(name: str) -> str:
+    return re.split("[+~*]", name)[0]
+
+
+def _shared_flags(rows: Rows) -> list[str]:
+    return sorted(set.intersection(*(set(_FLAG.findall(name)) for name in rows)))
+
+
+def _shortened(name: str, rows: Rows) -> str:
+    return _FLAG.sub(lambda flag: "" if flag[0] in _shared_flags(rows) else flag[0], name)
+
+
+def as_shown(rows: Rows) -> Rows:
+    """At the post's context and stride wherever all seeds have that score, and with a row for each ensemble."""
+    found: Rows = {}
+    for name, seeds in rows.items():
+        as_post = all("as_post" in r for r in seeds)
+        found[name] = [records.as_post(r) | {"own_bpb": r["val_bpb"]} for r in seeds] if as_post else seeds
+        if mixed := [records.view(r, r["ensemble"]) | {"single": records.as_post(r)} for r in seeds if "ensemble" in r]:
+            found[f"ensemble-{name}".replace(f"-{ENSEMBLE_OF}", "")] = mixed
+    return found
 
 
 def load(out: Path, scale: str) -> Rows:
-    """The post's rows, and then any others. A score is at the post's context and stride wherever there is one."""
-    found: Rows = {}
-    for name, seeds in records.load(out / "records" / scale).items():
-        found[name] = seeds = list(map(records.as_post, seeds))
-        if mixed := [records.view(r, r["ensemble"]) | {"single": r} for r in seeds if "ensemble" in r]:
-            found[f"ensemble-{name}".replace(f"-{ENSEMBLE_OF}", "")] = mixed
-    place = {name: i for i, name in enumerate(ROWS)}
-    return {name: found[name] for name in sorted(found, key=lambda name: place.get(_parts(name)[0], len(place)))}
+    """The post's rows, and then any others. Versions and swept values are in numerical order."""
+    found = records.load(out / "records" / scale)
+
+    def place(name: str) -> tuple[int, str]:
+        padded = re.sub(r"(?<=[=~])\d+", lambda number: number[0].zfill(20), name)
+        return [*ROWS, _configs(name)].index(_configs(name)), padded
+
+    return as_shown({name: found[name] for name in sorted(found, key=place)})
 
 
-def _shared_code(seeds: list[Record]) -> str:
-    """The part of the code's hash that leaves out what the row's own config files add."""
-    return seeds[0]["code"].partition("+")[0]
+def _default_control(name: str, rows: Rows) -> str:
+    """Of the rows above it: its own last version, or else the baseline that differs least, or else the first row."""
+    above = list(rows)[: list(rows).index(name)]
+    if versions := [row for row in above if name.startswith(row.partition("~")[0] + "~")]:
+        return versions[-1]
+    baselines = [row for row in above if re.match(r"baseline\b", row)] or list(rows)[:1]
+    own = rows[name][0]  # its code's hash begins with the baseline's if only its config file adds to that code
+    return min(
+        baselines,
+        key=lambda row: (len(records.differences([own, rows[row][0]])), rows[row][0]["code"] not in own["code"]),
+    )
 
 
-def _control(name: str, rows: Rows) -> str:
-    """The baseline, or else the first row: if possible, one with the same code, flags and further config files."""
-    stem, flags, version = _parts(name)
-    twin = "-".join(["baseline", *stem.split("-")[1:]]), flags
-
-    def unlikeness(other: str) -> tuple[int, ...]:
-        other_stem, other_flags, other_version = _parts(other)
-        is_twin = (other_stem, other_flags) == twin != (stem, flags)
-        is_earlier_version = (other_stem, other_flags) == (stem, flags) and other_version < version
-        return (
-            not other_stem.startswith("baseline"),
-            other == name and version > 0,
-            stem.startswith("baseline") and not is_earlier_version,  # an edited baseline's control is the unedited one
-            _shared_code(rows[other]) != _shared_code(rows[name]),
-            not is_twin,
-            (other_stem, other_flags) != ("baseline", ""),
-            abs(other_version - version),
-        )
-
-    return min(rows, key=unlikeness)
+# ---- The table ----
 
 
-def _gap(name: str, rows: Rows) -> str:
-    seeds, control = rows[name], _control(name, rows)
+def _score(seeds: list[Record], key: str) -> str:
+    return pairing.mean_and_spread(seeds, key) if any(key in record for record in seeds) else ""
+
+
+def _scores(name: str, rows: Rows, control: str) -> Line:
+    seeds, gap, against = rows[name], "", ""
     if "single" in seeds[0]:  # an ensemble is compared with the same weights in their own order
-        gaps = pairing.ensemble_gaps(seeds)
-        interval = pairing.over_seeds(gaps) if gaps[1:] else pairing.over_text(seeds[0], seeds[0]["single"])
-        return (
-            pairing.show(float(np.mean(gaps)), interval) + " from its one order" + ("" if gaps[1:] else ", over text")
-        )
-    if control == name:
-        return ""
-    return pairing.gap(seeds, rows[control]) + ("" if control == "baseline" else f", against {quoted(control)}")
-
-
-def _scores(name: str, rows: Rows) -> Line:
-    seeds = rows[name]
-    post = ROWS.get(_parts(name)[0]) if all(map(records.is_as_post, seeds)) else None
+        gap = pairing.mean_gap([r["val_bpb"] - r["single"]["val_bpb"] for r in seeds], len(seeds))
+        against = "its one order"
+    elif control != name:
+        gap, against = pairing.gap(seeds, rows[control]), quoted(_shortened(control, rows))
+    post = all(map(records.is_as_post, seeds)) and ROWS.get(_configs(name))
     return {
-        "row": quoted(name) + (" †" if any(record.get("reused") for record in seeds) else ""),
+        "row": quoted(_shortened(name, rows)) + (" †" if any(record.get("reused") for record in seeds) else ""),
         "seeds": str(len(seeds)),
-        **{f"{split} bpb": pairing.mean_and_spread(seeds, f"{split}_bpb") for split in ("train", "val", "test")},
-        "val, net alone": pairing.mean_and_spread(seeds, "val_net_bpb") if "val_net_bpb" in seeds[0] else "",
-        "val − baseline [95%]": _gap(name, rows),
+        **{f"{split} bpb": _score(seeds, f"{split}_bpb") for split in ("train", "val", "test")},
+        "val, net alone": _score(seeds, "val_net_bpb"),
+        "val gap [95%]": gap,
+        "control": against,
         "the post's val": f"{post:.4f}" if post else "",
     }
 
 
-def _method(name: str, seeds: list[Record]) -> Line:
+def _method(name: str, rows: Rows) -> Line:
     """How a row was trained and evaluated."""
-    first = seeds[0]
+    seeds, first = rows[name], rows[name][0]
     depths = "/".join(str(len(record["order"])) for record in seeds)
+    flags = "".join(_shared_flags(rows))
     return {
-        "row": quoted(name),
-        "code": _shared_code(seeds),
-        "parameters": f"{first['parameters']:,}",
-        "block passes": f"{np.mean([record['block_passes'] for record in seeds]):,.0f}",
-        "minutes": f"{np.mean(list(map(minutes, seeds))):.1f}",
-        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
+        "row": quoted(_shortened(name, rows)),
         "context, stride": f"{first['context']}, {first['stride']}",
-        "hardware": " or ".join(sorted({f"{record['hardware']}, torch {record['torch']}" for record in seeds})),
+        "val at its own context and stride": _score(seeds, "own_bpb"),
+        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
+        "parameters": str(first["parameters"]),
+        "blocks run": f"{np.mean([record['block_passes'] for record in seeds]):.0f}",
+        "minutes": f"{np.mean(list(map(minutes, seeds))):.1f}",
+        "flags": flags and quoted(flags),
+        "code": quoted(first["code"] or "unknown"),
+        "trained with": " or ".join(sorted({f"torch {r['torch']} on {r['hardware']}" for r in seeds})),
     }
 
 
-def summary(rows: Rows) -> str:
-    """One scale's scores, and then a table of how they were obtained. What all rows share is listed once."""
-    parts = [table([_scores(name, rows) for name in rows])]
+def lines(rows: Rows, control: str = "") -> tuple[list[Line], list[Line]]:
+    """Each row's scores with its gap from the control, and how they were obtained."""
+    names = {_shortened(name, rows): name for name in rows}
+    control = names.get(control, control)
+    if control and control not in rows:
+        raise InputError(f"there is no finished row {control} to be the control; choose from {', '.join(names)}")
+    scores = [_scores(name, rows, control or _default_control(name, rows)) for name in rows]
+    return scores, [_method(name, rows) for name in rows]
+
+
+def summary(scores: list[Line], methods: list[Line], for_terminal: bool = False) -> str:
+    """Both tables. What all rows share is listed once."""
+    parts = [table(scores, for_terminal)]
     if "†" in parts[0]:
         parts.append("† Kept by `--reuse`, although the code has changed since it was trained.")
-    methods = [_method(name, seeds) for name, seeds in rows.items()]
-    if len({method["code"] for method in methods} - {""}) > 1:
-        parts.append("**The rows were trained by different code.** `compare.py` on their result files shows how.")
     shared = {column: cell for column, cell in methods[0].items() if all(cell == m[column] for m in methods)}
     if methods[1:]:
-        parts.append(table([method | dict.fromkeys(shared, "") for method in methods]))
+        parts.append(table([method | dict.fromkeys(shared, "") for method in methods], for_terminal))
     parts.append("\n".join(f"- {column}: {system.printable(cell)}" for column, cell in shared.items() if cell))
     return "\n\n".join(parts)
 
 
+def write_csv(scores: list[Line], methods: list[Line], path: Path) -> None:
+    """Both tables as one, with each spread and interval in columns of its own, so that a number is read as one."""
+    found, columns = list(map(operator.or_, scores, methods)), []
+    for name in found[0]:
+        parts = [_PARTS.findall(line[name])[0] for line in found]
+        for suffix, *cells in zip(["", " sd", " low", " high", " note"], *parts, strict=True):
+            if any(cells):
+                columns.append([name + suffix, *cells])
+    csv.writer(text := io.StringIO()).writerows(zip(*columns, strict=True))
+    system.write_atomically(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the mark to read UTF-8
+
+
+# ---- The figure ----
+
+
+def _draw(ax: "Axes", series: Series) -> None:
+    """Each series' mean over seeds, in a band from the lowest seed to the highest."""
+    for number, (name, points) in enumerate(series):
+        x, scores = list(points), points.values()
+        label = " " + system.printable(name).replace(
+            "$", r"\$"
+        )  # to matplotlib, $ is a formula, and a first _ hides it
+        style = ".-" if number < 10 else "x--"  # there are ten colours
+        ax.plot(x, list(map(np.mean, scores)), style, color=f"C{number}", label=label)
+        ax.fill_between(x, list(map(min, scores)), list(map(max, scores)), color=f"C{number}", alpha=0.2, lw=0)
+    ax.grid(alpha=0.25)
+
+
+def _curve(seeds: list[Record], key: str, in_blocks: int) -> Points:
+    """Each evaluation that all seeds had, at its mean step, since timed seeds differ in their steps."""
+    depth = np.mean([r["block_passes"] / (r.get("step") or r["config"]["max_iters"]) for r in seeds])
+    logs = [[point for point in record["curve"] if key in point] for record in seeds]
+    return {
+        np.mean([point["step"] for point in points]) * (depth if in_blocks else 1): [point[key] for point in points]
+        for points in zip(*logs, strict=False)
+    }
+
+
+def _sweeps(rows: Rows) -> dict[str, Series]:
+    """For each option, the rows of one code whose names differ only in its value."""
+    groups: dict[tuple, Points] = defaultdict(dict)
+    for name, seeds in rows.items():
+        for flag, option in re.findall(r"(\+(\w+)=[^+~*]*)", name):
+            group = groups[option, name.replace(flag, ""), seeds[0]["code"]]
+            group[seeds[0]["config"].get(option)] = [record.get("val_bpb", np.nan) for record in seeds]
+    found = defaultdict(list)
+    for (option, name, _), points in groups.items():
+        if len(points) > 1:  # as text, the values are evenly spaced, which also suits a geometric sweep
+            found[option].append((name, {str(value): points[value] for value in sorted(points)}))
+    return found
+
+
+def curves(rows: Rows, splits: tuple[str, ...] = ("val",)) -> "Figure":
+    """Each row's curve against steps and against blocks run, for each split, and each sweep's scores by its value."""
+    from matplotlib.figure import Figure
+
+    rows = {_shortened(name, rows): seeds for name, seeds in rows.items() if "single" not in seeds[0]}
+    sweeps = _sweeps(rows)
+    height = len(splits) + len(sweeps)
+    inches = 9.5 + max(map(len, rows)) / 12, max(4, len(rows) / 4) * height  # with room for the legend
+    figure = Figure(figsize=inches, layout="constrained")
+    grid = figure.add_gridspec(height, 2)
+    for number, split in enumerate(splits):
+        ylabel = f"{split} bits per byte, during training"
+        for in_blocks, xlabel in enumerate(["steps", "blocks run (steps × mean depth)"]):
+            ax = figure.add_subplot(grid[number, in_blocks], xlabel=xlabel, ylabel=ylabel)
+            series = [(name, _curve(seeds, f"{split}_bpb", in_blocks)) for name, seeds in rows.items()]
+            _draw(ax, series)
+            # The first half of a curve may run off the top.
+            late = [max(scores) for _, points in series for scores in list(points.values())[(len(points) - 1) // 2 :]]
+            low, high = ax.dataLim.ymin, max(late, default=0)
+            if (margin := (high - low) / 20) > 0:
+                ax.set_ylim(low - margin, high + margin)
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for number, option in enumerate(sweeps, len(splits)):
+        ax = figure.add_subplot(grid[number, :], xlabel=option, ylabel="val bits per byte, as in the table")
+        _draw(ax, sweeps[option])
+        ax.legend()
+    return figure
+
+
+# ---- The page ----
+
+
 def make_room(out: Path) -> None:
     page = out / "results.md"
-    content = page.read_bytes() if page.exists() else HEADER.encode()
-    if b"<!-- table cpu -->" in content:  # a release once wrote only between such markers, and kept the user's notes
-        page.rename(system.unused_name(out / "results.md.old"))
-    elif HEADER.encode() not in content:
+    if page.exists() and HEADER.encode() not in page.read_bytes():
         raise system.not_ours(page, "give another --out")
 
 
-def write(out: Path) -> None:
+def write(out: Path, control: str, with_test: bool) -> None:
+    """The page and its tables, and only then the pictures."""
     make_room(out)
-    page = f"{HEADER}\n# Results\n"
-    for scale in "cpu", "full":
-        if rows := load(out, scale):
-            section, picture = f"\n## Scale: {scale}\n\n{summary(rows)}\n", f"figures/{scale}-curves.png"
-            system.say(section)
-            page += f"{section}\n![curves]({picture})\n"
-            trained = {name: seeds for name, seeds in rows.items() if "single" not in seeds[0]}
-            save_picture(curves(trained, ("val", "train")), out / picture)
+    page, scales = f"{HEADER}\n# Results\n", {scale: rows for scale in ("cpu", "full") if (rows := load(out, scale))}
+    for scale, rows in scales.items():
+        say(f"\nScale: {scale}\n")
+        try:
+            scores, methods = lines(rows, control)
+        except InputError as error:  # the control may be still to come, or of the other scale
+            say(f"note: {error}")
+            scores, methods = lines(rows)
+        if not with_test:
+            scores = [line | {"test bpb": ""} for line in scores]
+        say(summary(scores, methods, for_terminal=True) + "\n")
+        page += f"\n## Scale: {scale}\n\n{summary(scores, methods)}\n\n![curves](figures/{scale}-curves.png)\n"
+        write_csv(scores, methods, out / f"tables/{scale}.csv")
     system.write_atomically(out / "results.md", page.encode())
-    system.say(f"wrote {out / 'results.md'}")
+    say(f"wrote {out / 'results.md'}, and its tables as CSV in {out / 'tables'}")
+    try:
+        for scale, rows in scales.items():
+            save_picture(curves(rows, ("val", "train")), out / f"figures/{scale}-curves.png")
+    except Exception as error:  # whatever matplotlib raises, the results stand
+        say(f"note: the figures could not be drawn ({system.first_line(error)}); --report tries again")
