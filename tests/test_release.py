@@ -21,6 +21,8 @@ from extras.analysis import records
 )
 def name(request):
     shutil.copytree(request.param.parents[1], ".", dirs_exist_ok=True)
+    if not Path("data").exists():  # a later release made the same dataset
+        shutil.copytree(ROOT / "tests/release/94e250d/data", "data")
     return request.param.name.removesuffix("-stopped")
 
 
