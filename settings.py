@@ -29,7 +29,7 @@ Assignment = tuple[str, Any, Path]  # an option, a value, and the config file th
 MAX_DEPTH = 10_000  # blocks in an order
 _SHUFFLING = "--program=shuffle or --program=sorted"
 _LOOPING = "--program=loop or --program=loop_in_place"
-_OUR_PROGRAMS = "stack loop loop_in_place shuffle sorted permute layerdrop".split()
+OUR_PROGRAMS = "stack loop loop_in_place shuffle sorted permute layerdrop".split()
 
 
 def key(
@@ -106,8 +106,9 @@ class Config:
     # These say where and how a run is carried out, and leave the experiment the same.
     PLACE = "out_dir init_from overwrite".split()
     HOW = "device dtype compile micro_batch_size log_interval".split()
-    # Resuming cannot change these: the best score so far would no longer compare with the next.
-    FIXED = "dataset scale block_size program max_depth max_loops eval_order eval_tokens".split()
+    # Resuming cannot change these, nor the model's shape or the sampler's options. The best score so far would no
+    # longer compare with the next, or the checkpoint would misstate the text and the orders that it trained on.
+    FIXED = "dataset train_tokens scale block_size eval_order eval_tokens".split()
     # Config files compute other values from these, so they see the final ones from the start.
     SETTLED = "scale dataset init_from".split()
 
@@ -115,6 +116,11 @@ class Config:
     def marked(cls, mark: str) -> Values:
         """The options to which key() gave this argument, with what it gave."""
         return {f.name: f.metadata[mark] for f in fields(cls) if f.metadata.get(mark)}
+
+    @classmethod
+    def of_sampler(cls) -> list[str]:
+        """The option that names the sampler, and those that only a sampler reads."""
+        return ["program", *(name for name, needs in cls.marked("needs").items() if "--program" in needs)]
 
     def in_use(self) -> list[str]:
         """The options that are not at their defaults."""
@@ -337,7 +343,7 @@ def resolve(
         dataset_name = start["dataset"] if dataset_is_settled else ""
         if start["scale"] == "cpu":
             start |= _read(schema, [HERE / "config/cpu.py"], start, dataset_name)[0]
-        start |= inherited or {}
+        start |= (inherited or {}) | settled
         from_files, assignments = _read(schema, files, start, dataset_name)
         values = start | from_files | given
         if not dataset_is_settled:
@@ -366,8 +372,8 @@ def resolve(
 def _without_effect(cfg: Config, given: Values) -> dict[str, str]:
     """A note on each given option that needs another, which is off."""
     active = {f"--{name}" for name, value in vars(cfg).items() if value} | {f"--program={cfg.program}"}
-    if cfg.program not in _OUR_PROGRAMS:  # a sampler of the user's own may read any option
-        active |= {f"--program={name}" for name in _OUR_PROGRAMS}
+    if cfg.program not in OUR_PROGRAMS:  # a sampler of the user's own may read any option
+        active |= {f"--program={name}" for name in OUR_PROGRAMS}
     return {
         name: f"{name}={given[name]} has no effect without {needs}"
         for name, needs in cfg.marked("needs").items()

@@ -328,7 +328,7 @@ class Training:
         flags = flags | {"init_from": "resume", "out_dir": cfg.out_dir}
         cfg, notes = settings.resolve(schema, files, flags, saved=saved["config"])
         changed = changed_options(cfg, saved)
-        for name in changed.keys() & {*cfg.marked("shapes_model"), *cfg.FIXED}:
+        for name in changed.keys() & {*cfg.marked("shapes_model"), *cfg.of_sampler(), *cfg.FIXED}:
             raise InputError(
                 f"{name} is {changed[name]!r} in the checkpoint, and cannot change on resuming; "
                 + cls.instead_of_resuming(name, cfg, saved)

@@ -6,9 +6,9 @@ import math
 from hardware import world_size
 
 minutes = minutes or 10
-if dataset == "shakespeare":
+_from_scratch = init_from in ("scratch", "resume")  # fine-tuning keeps its checkpoint's model and tokenizer
+if _from_scratch and dataset == "shakespeare":
     dataset = "shakespeare_gpt4_4096"  # the same bytes, with a larger vocabulary
-_from_scratch = init_from in ("scratch", "resume")  # fine-tuning keeps its checkpoint's model
 
 # What there is to work with. Compute is counted in minutes of a machine that does 30 GFLOP/s, such as two CPU cores.
 # Until the speed has been measured, a GPU counts as 50 such machines.

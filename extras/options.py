@@ -33,7 +33,7 @@ class Config(settings.Config):
     wandb_run_name: str = key("", "the run's name there; by default that of its folder", needs="--wandb_log")
 
     HOW = [*settings.Config.HOW, "wandb_log", "wandb_project", "wandb_run_name"]
-    FIXED = [*settings.Config.FIXED, "minutes", "max_epochs"]
+    FIXED = [*settings.Config.FIXED, "eval_context", "minutes", "max_epochs"]
     SETTLED = [*settings.Config.SETTLED, "minutes", "speed"]
 
     def passes(self) -> int:

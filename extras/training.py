@@ -137,8 +137,22 @@ class Training(train.Training):
                 raise InputError("GPT-2's weights do not fit this model; init_from takes scratch, resume or a run")
             saved = checkpoint.read(path := checkpoint.locate(cfg.init_from))
             config = checkpoint.saved_config(saved, path, schema)
+            unfinished = ""
+            if not saved["finished"] and path.with_name("ckpt.pt").exists():
+                unfinished = f". That run is unfinished; to go on with it: {journal.resume_command(path.parent)}"
             shape = {name: config[name] for name in schema.marked("shapes_model")}
-            cfg, notes = settings.resolve(schema, files, flags, shape | {"block_size": config["block_size"]})
+            inherited = {name: config[name] for name in ["dataset", "block_size", *schema.of_sampler()]}
+            cfg, notes = settings.resolve(schema, files, flags, shape | inherited)
+            # A sampler of the user's may have taken the name of one of ours, which must not stand in for it.
+            is_undefined = cfg.program not in programs.SAMPLERS or (saved["own_sampler"] and not source.of_sampler(cfg))
+            if is_undefined and cfg.program == config["program"] and "program" not in given:
+                raise InputError(
+                    f"{cfg.init_from} was trained with a sampler of its own, {cfg.program}, and fine-tuning runs no "
+                    "code from a run's folder; name the config file that defines it, or give another --program"
+                    + unfinished
+                )
+            if unfinished:
+                notes["init_from"] = f"this starts a new run from those weights{unfinished}"
             for name, value in shape.items() - vars(cfg).items():
                 raise InputError(f"{name} is {value!r} in the checkpoint and cannot change; give --{name}={value}")
         if "max_iters" in given and cfg.minutes:
@@ -181,7 +195,7 @@ class Training(train.Training):
     def start_from(self, saved: Stored) -> None:
         """Take a checkpoint's weights, provided that it has not trained on the held-out text."""
         parent, run = self.cfg.init_from, self.run
-        checkpoint.is_finished(saved, path := checkpoint.locate(parent))
+        path = checkpoint.locate(parent)
         run.load(saved, path)
         self.model.load_state_dict(saved["model"])
         self.parent_texts = lineage.inherit(saved, path, self.data, parent)

@@ -30,6 +30,11 @@ TINY = (
 # What the tuned recipe adds to the model.
 ADDITIONS = {"pointer": 6, "pointer_match": 2, "window": 3, "mix_previous": True, "spelling": True, "bigrams": 50}
 ADDED = " ".join(f"--{key}={value}" for key, value in ADDITIONS.items())
+SANDWICH = """from programs import sampler
+program = "sandwich"
+@sampler
+def sandwich(cfg, rng): return [0, *[1, 2] * rng.integers(1, 4), 3]
+"""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

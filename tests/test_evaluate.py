@@ -1,6 +1,7 @@
 """Bits per byte, the causality check, --explain and --tokens."""
 
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import evaluated, output, refused
-from conftest import ADDED, ADDITIONS, fit, load, random_model, result
+from conftest import ADDED, ADDITIONS, SANDWICH, fit, load, random_model, result
 from pytest import approx
 
 import evaluate
@@ -113,7 +114,15 @@ def test_explain_goes_no_deeper_than_training_did(toy, monkeypatch, flag, depth)
     trunk, places = GPT.trunk, torch.randn(depth + 1, 16)  # an embedding for each place in the order
     monkeypatch.setattr(GPT, "trunk", lambda self, x, order: trunk(self, x + places[len(order)], order))
     fit("run", flag, "--max_iters=1")
-    assert f"at {depth}\n" in output(evaluate, "run --explain")
+    assert f"at depth {depth} " in output(evaluate, "run --explain")
+
+
+def test_explain_uses_only_the_orders_of_a_users_sampler(toy):
+    Path("mine.py").write_text(SANDWICH)
+    fit("run", "mine.py", "--n_layer=4")
+    orders = "0,1,2,3", "0,1,2,1,2,3", "0,1,2,1,2,1,2,3"
+    shown = re.findall(r"at depth.* (\S+), in the order (.*)", output(evaluate, "run --explain"))
+    assert shown == [(f"{evaluated('run --stride 16 --order ' + order)['bpb']:.4f}", order) for order in orders]
 
 
 LEAKS = {

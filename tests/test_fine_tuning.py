@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from commands import evaluated, output, refused
-from conftest import fit, load, prose, result
+from conftest import SANDWICH, fit, load, prose, result, stop_at
 
 import prepare
+import programs
+import train
 from checkpoint import load_run
 from dataset import Dataset
 
@@ -22,10 +24,10 @@ def prepared(files, flags="", name="toy"):
         Path("in", file).write_bytes(text.encode())
     output(prepare, f"--input in --dataset {name} --vocab_size 270 {flags}")
     data = Dataset(name)
-    train, val, test = (
+    trained, val, test = (
         set(data.tokenizer.decode(data.tokens(s)).splitlines()) - {"\t"} for s in "train val test".split()
     )
-    return train, val | test
+    return trained, val | test
 
 
 def diary(*days, lines=12):
@@ -49,8 +51,8 @@ def test_nothing_that_the_parent_trained_on_is_held_out(before, after, flags):
     known, _ = prepared(before, flags)
     fit("parent", "--max_iters=1")
     shutil.rmtree("data/toy")
-    train, held_out = prepared(after, flags + " --tokenizer_from parent")
-    assert held_out and not held_out & known and len(train | held_out) == len("".join(after.values()).splitlines())
+    trained, held_out = prepared(after, flags + " --tokenizer_from parent")
+    assert held_out and not held_out & known and len(trained | held_out) == len("".join(after.values()).splitlines())
 
 
 @pytest.mark.slow
@@ -94,3 +96,22 @@ def test_the_ngram_counts_both_texts_unless_that_spoils_it(toy):
         found = result(fit(name, "--dataset=" + name, "--init_from=parent", "--learning_rate=0", "--muon_lr=0"))
         assert evaluated(name)["bpb"] == found["val_bpb"]
         assert np.sign(found["parent"]["val_bpb"] - found["val_bpb"]) == (name == "helps")
+
+
+def test_the_dataset_and_the_sampler_are_inherited_unless_others_are_named(toy, monkeypatch):
+    def child(parent, *args):
+        return train.run(*args, init_from=parent, max_iters=1, batch_size=2, compile=False).cfg
+
+    stop_at(7, "parent", "--program=shuffle")
+    assert "--init_from=resume" in output(train, "--init_from=parent --max_iters=1 --compile=False")
+    cfg = load_run().cfg
+    assert (cfg.dataset, cfg.program, cfg.max_depth, cfg.train_tokens) == ("toy", "shuffle", 6, 0)
+    assert child("parent", "config/loop.py").program == "loop"
+
+    Path("mine.py").write_text(SANDWICH.replace("sandwich", "shuffle"))
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
+        fit("own", "mine.py", "--n_layer=4")
+    with refused("sampler of its own"):
+        child("own")
+    assert child("own", "mine.py").program == "shuffle"

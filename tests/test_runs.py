@@ -118,6 +118,9 @@ def test_a_run_gets_a_new_folder_with_only_the_configs_and_modules_in_use(monkey
         ("--seed=7", "nothing.*--max_iters"),
         ("--n_embd=32", "n_embd is 16"),
         ("--dataset=other", "--init_from=run --dataset=other"),
+        ("--train_tokens=500", "train_tokens is 0"),
+        ("--min_depth=2", "min_depth is 1"),
+        ("--eval_context=8", "eval_context is 0"),
         ("--minutes=5", r"--max_iters=\d"),
     ],
 )

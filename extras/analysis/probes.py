@@ -1,6 +1,7 @@
 """How a model's score depends on its order, its blocks and what it can copy."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from checkpoint import Run
 from dataset import spread
 from evaluate import Bits
 from programs import Order
+from settings import OUR_PROGRAMS
 
 ENSEMBLE = 16  # orders, as in the post
 SAMPLE = 16_384  # tokens, since they are evaluated dozens of times
 REARRANGEMENTS = 12
+MOST_DEPTHS = 8  # that are tried of a sampler of the user's
 LIKENESS_TOKENS = 2048
 KINDS = ("new", "token seen", "pair seen")
 
@@ -32,14 +35,17 @@ def probe(run: Run, own: Order, text: str | None, split: str) -> dict[str, Any]:
     if len(set(map(tuple, ensemble))) < 2:  # one order is no ensemble
         ensemble = []
     depths = {int(row["depth"]) for row in run.log if "depth" in row} | set(map(len, run.facts["draws"]))
-    if cfg.program in programs.SAMPLERS and not run.facts["own_sampler"]:
+    if cfg.program in OUR_PROGRAMS and not run.facts["own_sampler"]:
         depths.update(programs.depths(cfg))
-    # No deeper than it trained, since an edited model may have parameters for each place in the order.
-    looped = programs.looped(cfg, max(depths, default=0))
+        # No deeper than it trained, since an edited model may have parameters for each place in the order.
+        by_depth = programs.looped(cfg, max(depths))
+    else:  # a sampler of the user's may never loop all of the blocks, so take one of its own orders of each depth
+        sampled = sorted({len(order): order for order in run.facts["draws"] or [own]}.values(), key=len)
+        by_depth = sampled[:: -math.ceil(len(sampled) / MOST_DEPTHS)][::-1]
     permuted = [rng.permutation(own).tolist() for _ in range(REARRANGEMENTS)]
     left_out = [[i for i in own if i != block] for block in range(cfg.n_layer)]
     known: dict[tuple[int, ...], Bits] = {}
-    for order in system.progress(set(map(tuple, [own, *looped, *permuted, *left_out, *ensemble])), "trying orders"):
+    for order in system.progress(set(map(tuple, [own, *by_depth, *permuted, *left_out, *ensemble])), "trying orders"):
         known[order] = run.bits(tokens, list(order), cfg.block_size, cfg.block_size)
 
     def bpb(bits: np.ndarray) -> float:
@@ -55,7 +61,8 @@ def probe(run: Run, own: Order, text: str | None, split: str) -> dict[str, Any]:
         "own_order": score(own),
         "net_alone": bpb(own_bits["net_bpb"]) if "net_bpb" in own_bits else score(own),
         "trained_depths": sorted(depths),
-        "by_depth": [[len(order), score(order)] for order in looped],
+        "by_depth": [[len(order), score(order)] for order in by_depth],
+        "depth_orders": by_depth,
         "permuted": list(map(score, permuted)),
         "by_members": [score(*ensemble[: n + 1]) for n in range(len(ensemble))],
         "left_out": list(map(score, left_out)),

@@ -26,7 +26,7 @@ def explain(run: Run, text: str | None, order: Order, split: str, title: str, as
     probe = run.explain(text, order, split)
     how = f"static, stride {probe['stride']}, order {programs.show(order, run.cfg.n_layer)}"
     heading = f"{title}, {probe['tokens']:,} tokens of it: {probe['own_order']:.4f} bpb ({how})"
-    say(json.dumps(probe) if as_json else "\n".join([heading, *lines(probe)]))
+    say(json.dumps(probe) if as_json else "\n".join([heading, *lines(probe, run.cfg.n_layer)]))
     draw(probe, picture := picture_path(run, "explain"))
     warn(f"the picture is {picture}")
 
@@ -45,18 +45,15 @@ def pair_likeness(probe: dict[str, Any]) -> np.ndarray:
     return likeness[np.triu_indices(len(likeness), 1)]
 
 
-def lines(probe: dict[str, Any]) -> list[str]:
+def lines(probe: dict[str, Any], n_layer: int) -> list[str]:
     own = probe["own_order"]
     harms = np.subtract(probe["permuted"], own)
-    by_depth = [
-        f"{bpb:.4f} at {depth}" + ("" if depth in probe["trained_depths"] else " (never trained)")
-        for depth, bpb in probe["by_depth"]
-    ]
-    found = {
-        "by depth": ", ".join(by_depth),
-        "in random orders": f"{harms.mean():+.4f}, from {harms.min():+.4f} to {harms.max():+.4f}",
-        "without each block": " ".join(f"{bpb - own:+.4f}" for bpb in probe["left_out"]),
-    }
+    found = {}
+    for (depth, bpb), order in zip(probe["by_depth"], probe["depth_orders"], strict=True):
+        caveat = "" if depth in probe["trained_depths"] else " (never trained at this depth)"
+        found[f"at depth {depth}"] = f"{bpb:.4f}, in the order {programs.show(order, n_layer)}{caveat}"
+    found["in random orders"] = f"{harms.mean():+.4f}, from {harms.min():+.4f} to {harms.max():+.4f}"
+    found["without each block"] = " ".join(f"{bpb - own:+.4f}" for bpb in probe["left_out"])
     if probe["net_alone"] != own:
         found["the net alone"] = f"{probe['net_alone']:.4f}, without its n-gram"
     if probe["by_members"]:
@@ -80,7 +77,7 @@ def draw(probe: dict[str, Any], path: Path) -> None:
     if untrained := [point for point in probe["by_depth"] if point[0] not in probe["trained_depths"]]:
         depth.plot(*zip(*untrained, strict=True), "C0o", mfc="white", label="never trained at this depth")
         depth.legend()
-    depth.set(title="The blocks in fixed order, looped", xlabel="block passes", ylabel="bits per byte")
+    depth.set(title="One order of each depth", xlabel="block passes", ylabel="bits per byte")
     orders.plot(sorted(probe["permuted"]), "o")
     orders.set(title="Random orders", xlabel="from best to worst (dashed: its own)", xticks=[])
     for ax in depth, orders:
