@@ -110,7 +110,7 @@ class Config:
     # longer compare with the next, or the checkpoint would misstate the text and the orders that it trained on.
     FIXED = "dataset train_tokens scale block_size eval_order eval_tokens".split()
     # Config files compute other values from these, so they see the final ones from the start.
-    SETTLED = "scale dataset init_from".split()
+    SETTLED = "scale device dataset init_from".split()
 
     @classmethod
     def marked(cls, mark: str) -> Values:
