@@ -9,6 +9,7 @@ A checkpoint holds only tensors and plain values, and never training text. Nothi
 import contextlib
 import copy
 import csv
+import functools
 import hashlib
 import io
 import json
@@ -137,15 +138,15 @@ class Run:
             raise InputError("the text is empty; logits need at least one token")
         return self.model(torch.atleast_2d(tokens), order=self.pick(order))[0].reshape(*tokens.shape, -1)
 
-    def predictor(self, model: Any, order: Order, greedy: bool) -> sample.Predictor:
-        return lambda tokens: model(model.as_tensor([tokens[-self.cfg.block_size :]]), order=order)[0][0, -1]
+    def predictor(self, model: gpt.GPT, order: Order, longest: int, greedy: bool) -> sample.Predictor:
+        return sample.predictor(model, order, longest)
 
     @torch.no_grad()
     def stream(self, prompt: str, order: AnyOrder, **options: Any) -> Iterator[str]:
         # MPS keeps a graph for each shape, and the context grows at every step, so the CPU is faster.
         model = copy.deepcopy(self.model).cpu() if self.device.type == "mps" else self.model
-        predict = self.predictor(model, self.pick(order), greedy=options.get("temperature") == 0)
-        yield from sample.stream(predict, self.tokenizer, self.facts["opening"], prompt, **options)
+        predictor = functools.partial(self.predictor, model, self.pick(order), greedy=options.get("temperature") == 0)
+        yield from sample.stream(predictor, self.tokenizer, self.facts["opening"], prompt, **options)
 
     def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
         """The prompt and its continuation. Options: seed, max_new_tokens, temperature, top_k, top_p and stop."""

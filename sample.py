@@ -6,20 +6,91 @@ python sample.py RUN --order 7,6,5,4,3,2,1,0
 """
 
 import codecs
+import contextlib
+import copy
 import functools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import hardware
 import system
 from dataset import Tokenizer
+from model import GPT
+from programs import Order
 from system import InputError
 
+Module = TypeVar("Module", bound=nn.Module)
 Predictor = Callable[[list[int]], Tensor]  # from the tokens so far to the logits of the next one
+_ROUNDING = 1e-3  # by which a logit may differ when it is computed in other shapes
+
+
+def predictor(model: GPT, order: Order, longest: int) -> Predictor:
+    """For one sample of at most `longest` tokens. It keeps keys and values if that gives the model's own logits."""
+    block_size = model.config.block_size
+    cache = KeyValueCache(model, order)
+    is_exact = functools.cache(lambda: cache.is_exact(min(longest, block_size)))
+
+    def predict(tokens: list[int]) -> Tensor:
+        # Once the window slides, every position loses a token of its context, so nothing can be kept.
+        if len(tokens) <= block_size and is_exact():
+            return cache.read(tokens)[-1]
+        return model(model.as_tensor([tokens[-block_size:]]), order=order)[0][0, -1]
+
+    return predict
+
+
+class KeyValueCache:
+    """Runs only the new tokens through the model, by keeping the keys and values at each place in the order."""
+
+    def __init__(self, model: GPT, order: Order) -> None:
+        self.original, self.model, self.order = model, _sharing_weights(model), order
+        self.kept: list[Tensor] = []  # each (2, 1, heads, T, head size)
+        self.length = 0  # tokens that have been read
+        for module in self.model.modules():
+            if hasattr(module, "attend"):
+                vars(module)["attend"] = functools.partial(self.attend, module.attend)
+
+    @torch.inference_mode()
+    def read(self, tokens: list[int]) -> Tensor:
+        """The logits of those that are new since the last call. After the first call, that must be one token."""
+        self.place = 0
+        vars(self.model)["rope"] = self.original.rope[:, self.length :]
+        logits, _ = self.model(self.model.as_tensor([tokens[self.length :]]), order=self.order)
+        self.length = len(tokens)
+        return logits[0]
+
+    def attend(self, plain: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+        new = torch.stack([k, v])
+        if self.place == len(self.kept):  # the first text is the longest, so this has room for all later ones
+            self.kept.append(new)
+        kept = self.kept[self.place][..., : self.length + k.size(2), :]
+        kept[..., self.length :, :] = new
+        self.place += 1
+        return nn.functional.scaled_dot_product_attention(q, *kept) if self.length else plain(q, k, v, p)
+
+    def is_exact(self, length: int) -> bool:
+        """Whether one token at a time gives the logits of a plain pass. An edit to the model may rule that out."""
+        tokens = [97 * i % self.model.config.vocab_size for i in range(length)]
+        with contextlib.suppress(Exception):
+            plain, gaps = self.read(tokens), []
+            for position in length - 1, length // 2, 1:
+                self.length = position
+                gaps.append((plain[position] - self.read(tokens[: position + 1])).abs().max())
+            self.length = 0
+            return all(gap < _ROUNDING for gap in gaps)
+        return False
+
+
+def _sharing_weights(module: Module) -> Module:
+    """A copy whose attributes can be set without disturbing the original, which another thread may be using."""
+    twin = copy.copy(module)
+    twin._modules = {name: child and _sharing_weights(child) for name, child in module._modules.items()}
+    return twin
 
 
 def choose(logits: Tensor, temperature: float, top_k: int, top_p: float, rng: torch.Generator | None) -> int:
@@ -42,7 +113,7 @@ def _decode(raw: bytes) -> tuple[str, bytes]:
 
 
 def stream(
-    predict: Predictor,
+    make_predictor: Callable[[int], Predictor],
     tokenizer: Tokenizer,
     opening: int,
     prompt: str,
@@ -78,6 +149,7 @@ def stream(
     tokens = [] if prompt == "\n" else tokenizer.encode(prompt).tolist()
     prompt_end = tokenizer.by_id[tokens.pop()] if tokens else b""
     tokens = tokens or [opening]
+    predict = make_predictor(len(tokens) + max_new_tokens)
     unfinished, held = b"", ""
     while max_new_tokens:
         logits = predict(tokens).cpu().double().masked_fill(ruled_out(prompt_end, unfinished), -torch.inf)

@@ -1,5 +1,6 @@
 """The tuned recipe: its n-gram, reusing states, --adapt, the second pass, epochs and --minutes."""
 
+import json
 import re
 import runpy
 import time
@@ -115,7 +116,7 @@ def test_reusing_states_changes_no_score_or_sample_whatever_the_edit(net, monkey
     net.model = model = random_model(window=2, mix_previous=True, block_size=16, vocab_size=280)
     static = evaluate.token_bits(model, TOKENS[:40], ORDER, 3, 16)
     assert adapt.bits(net, TOKENS[:40], ORDER, 3, 16, [0])["bpb"] == approx(static, abs=1e-4)
-    predict = net.predictor(model, ORDER, True)
+    predict = net.predictor(model, ORDER, 22, True)
     for n in range(12, 22):
         assert predict(list(TOKENS[:n])).detach() == approx(
             net.logits(TOKENS[None, :n][:, -16:], ORDER)[0, -1], abs=1e-3
@@ -248,11 +249,26 @@ def test_max_epochs_ends_it_sooner_a_short_text_is_evaluated_early_and_too_littl
         output(train, UNTIMED + " --minutes=0.1 --out_dir=short")
 
 
-@pytest.mark.parametrize("minutes, speed", [(1, 10), (240, 50_000)])
+def quick(sizes, **options):
+    return runpy.run_path(ROOT / "config/quick.py", vars(Config(**options)) | {"dataset_sizes": lambda: sizes})
+
+
+def test_on_a_gpu_the_quick_recipe_asks_for_the_recorded_settings():
+    cfg = quick({"train_tokens": 1_442_035, "val_tokens": 73_423, "vocab_size": 4096}, device="cuda", scale="full")
+    recorded = json.loads((ROOT / "docs/records/full/quick/quick_decay-seed1.json").read_bytes())["config"]
+    timed = {"minutes", "max_iters", "warmup_iters", "eval_interval"}
+    assert {name for name in recorded if cfg[name] != recorded[name]} == {
+        "out_dir",
+        "device",
+        "micro_batch_size",
+        *timed,
+    }
+
+
+@pytest.mark.parametrize("minutes, speed, device", [(1, 10, "cpu"), (240, 50_000, "cpu"), (1, 0, "cuda")])
 @pytest.mark.parametrize("tokens", [300, 200_000, 150_000_000])
-def test_the_quick_recipe_is_sound_at_any_size(tokens, minutes, speed):
+def test_the_quick_recipe_is_sound_at_any_size(tokens, minutes, speed, device):
     sizes = {"train_tokens": tokens, "val_tokens": tokens // 20, "vocab_size": 4096}
-    given = vars(Config(minutes=minutes, speed=speed)) | {"dataset_sizes": lambda: sizes}
-    cfg = runpy.run_path(ROOT / "config/quick.py", given)
+    cfg = quick(sizes, minutes=minutes, speed=speed, device=device)
     assert cfg["block_size"] < tokens and 64 <= cfg["n_embd"] <= 768
     assert cfg["max_epochs"] * tokens >= 15 * cfg["batch_size"] * cfg["block_size"]  # the epochs allow this many steps

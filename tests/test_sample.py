@@ -1,16 +1,19 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from commands import output, refused
-from conftest import fit, script, toy_text
+from conftest import ADDITIONS, fit, random_model, script, toy_text
 
+import model
 import prepare
 import sample
 from checkpoint import load_run
-from model import GPT
+from extras.recipe.additions import attend_nearby
+from model import GPT, Block
 
 
 @pytest.mark.parametrize(
@@ -29,6 +32,37 @@ def test_greedy_text_is_the_likeliest_in_the_order_given(run):
     for _ in range(5):
         tokens = np.append(tokens, loaded.logits(tokens[-16:], "2,2")[-1].argmax())
     assert loaded.generate(prompt, "2,2", temperature=0, max_new_tokens=5) == loaded.tokenizer.decode(tokens)
+
+
+EDITS = {
+    "none": (Block, "forward", lambda plain, *args: plain(*args)),
+    "a shift": (Block, "forward", lambda plain, self, x, rope: plain(self, x + 0.1 * x.cumsum(1), rope)),
+    "only far back": (model, "attend", lambda plain, q, k, v, p: attend_nearby(q, k, v, p, window=13)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_kept_keys_and_values_give_the_plain_logits_whatever_the_edit(monkeypatch, edit):
+    owner, name, edited = EDITS[edit]
+    plain = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: edited(plain, *args))
+    net, tokens, lengths = random_model(block_size=16, spectral=True), list(range(20)), []
+    expected = [net(net.as_tensor(tokens[:n][-16:]), order=[2, 0, 2])[0][0, -1] for n in range(3, 20)]
+    net.wte.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel()))
+    predict = sample.predictor(net, [2, 0, 2], 20)
+    torch.testing.assert_close([predict(tokens[:n]) for n in range(3, 20)], expected, atol=1e-4, rtol=0)
+    assert (lengths[-16:-3] == [1] * 13) == (edit == "none")
+
+
+@pytest.mark.parametrize("additions", [{}, ADDITIONS])
+def test_threads_get_the_samples_that_they_would_get_alone(toy, additions):
+    def generate(seed):
+        return loaded.generate("7777", seed=seed, max_new_tokens=30)
+
+    loaded = load_run(fit("other", "--max_iters=1", *(f"--{name}={value}" for name, value in additions.items())))
+    loaded.model = random_model(**additions, block_size=16, vocab_size=280)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(generate, range(8))) == list(map(generate, range(8)))
 
 
 @pytest.mark.parametrize(
@@ -70,9 +104,9 @@ def test_with_no_prompt_it_starts_from_a_token_that_training_saw(end):
     Path("toy.txt").write_bytes(toy_text().replace(".\n", end).encode())
     output(prepare, "--input toy.txt --vocab_size 300")
     run, contexts = load_run(fit("run", "--max_iters=1")), []
-    run.model.wte.register_forward_pre_hook(lambda _, args: contexts.append(args[0].item()))
+    run.model.wte.register_forward_pre_hook(lambda _, args: contexts.append(args[0]))
     run.generate(max_new_tokens=1)
-    assert contexts[0] in run.tokens("train")
+    assert contexts[-1].item() in run.tokens("train")
 
 
 @pytest.mark.slow

@@ -41,9 +41,11 @@ class Pointer(nn.Module):
         causal = (distance + 1).clamp(0, 1)  # distance >= 0
         return soft_cap(scores - fading).exp() * causal
 
-    def add_votes(self, logits: Tensor, x: Tensor, idx: Tensor) -> Tensor:
+    def add_votes(self, logits: Tensor, x: Tensor, idx: Tensor, silenced: list[int]) -> Tensor:
         """Add each vote to its token's exp(logit). The soft cap keeps exp() from overflowing."""
         votes = self(x, idx, logits.size(1))
+        for token in set(silenced):
+            votes = votes * (idx[:, None] != token)
         return logits.exp().scatter_add(-1, idx[:, None].expand_as(votes), votes).log()
 
 

@@ -38,7 +38,8 @@ class RecipeGPT(GPT):
                 else:
                     block.mlp.register_forward_pre_hook(block.mlp_mix.before)
         self.ngram: Ngram | None = None  # RecipeRun gives one to a model that is evaluated; training never uses it
-        self.kept: reuse.Kept | None = None  # set only during a call that reuses states
+        self.kept: reuse.Kept | None = None  # set only in a shallow copy that reuses states
+        self.silenced: list[int] = []  # tokens that the pointer may not vote for; likewise set only in a copy
         self.output = "mixture"  # see giving()
 
     def forward(self, idx: Tensor, targets: Tensor | None = None, *args: Any, **options: Any) -> Any:
@@ -59,7 +60,7 @@ class RecipeGPT(GPT):
     def predict(self, x: Tensor, idx: Tensor, *args: Any, **options: Any) -> Tensor:
         last = self.kept.new if self.kept else 0  # with kept states, only the new positions need logits; 0 takes all
         logits = super().predict(x[:, -last:], idx[:, -last:], *args, **options)
-        return self.pointer.add_votes(logits, self.norm(x), idx) if self.pointer else logits
+        return self.pointer.add_votes(logits, self.norm(x), idx, self.silenced) if self.pointer else logits
 
     def giving(self, output: str) -> "RecipeGPT":
         """This model, with the logits of the "net" alone, or "both": the mixture's and the net's, stacked on axis 2."""

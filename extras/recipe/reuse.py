@@ -4,7 +4,7 @@ Under an attention `window`, a state depends on so few tokens that only those ne
 earlier states are kept, for the pointer. An edit to the model may break this, so `holds` checks it before each use.
 """
 
-import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,11 +66,9 @@ def _reusing(model: Any, order: Sequence[int] | None, forget: bool) -> Reader:
     kept = Kept(model, order, forget)
 
     def logits(idx: Tensor, new: int) -> Tensor:
-        kept.new, model.kept = new, kept
-        try:
-            return model(idx, order=order)[0][0]
-        finally:
-            model.kept = None
+        view = copy.copy(model)  # since another thread may be using the model
+        kept.new, view.kept = new, kept
+        return view(idx, order=order)[0][0]
 
     return logits
 
@@ -130,14 +128,16 @@ def predictions(model: Any, tokens: np.ndarray, order: Order, spans: list[Span],
 
 def predictor(model: Any, order: Order, break_loops: bool) -> Predictor:
     """For sampling. Each call's tokens go on from those of the call before."""
+    model = copy.copy(model)
     last_logits, read = reader(model, order, forget=True), 0
 
     def logits(tokens: list[int]) -> Tensor:
         nonlocal read
         idx = model.as_tensor([tokens[-model.config.block_size :]])
         new, read = min(len(tokens) - read, idx.size(1)), len(tokens)
-        with _without_votes(model, idx, _looping(tokens) if break_loops else []):
-            return last_logits(idx, new)[-1]
+        # The pointer feeds on its own output, since each repeat is a vote for the next.
+        model.silenced = _looping(tokens) if break_loops else []
+        return last_logits(idx, new)[-1]
 
     return logits
 
@@ -146,11 +146,3 @@ def _looping(tokens: list[int]) -> list[int]:
     """The tokens that would go on with a word or phrase that has just come twice running."""
     lengths = range(1, min(_LONGEST_LOOP, len(tokens) // 2) + 1)
     return [tokens[-n] for n in lengths if tokens[-n:] == tokens[-2 * n : -n]]
-
-
-def _without_votes(model: Any, context: Tensor, tokens: list[int]) -> contextlib.AbstractContextManager:
-    """Keep the pointer from voting for these tokens. It feeds on its own output: each repeat is a vote for the next."""
-    if model.pointer is None or not tokens:
-        return contextlib.nullcontext()
-    silenced = torch.isin(context, context.new_tensor(tokens))
-    return model.pointer.register_forward_hook(lambda _, args, votes: votes.masked_fill(silenced, 0))

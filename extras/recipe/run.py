@@ -78,5 +78,7 @@ class RecipeRun(Run):
         if net_bpb := result.get("net_bpb") or result.get("val_net_bpb"):
             say(f"  the net alone, without its n-gram: {net_bpb:.4f} bpb")
 
-    def predictor(self, model: Any, order: Order, greedy: bool) -> Predictor:
-        return reuse.predictor(model, order, break_loops=not greedy)
+    def predictor(self, model: Any, order: Order, longest: int, greedy: bool) -> Predictor:
+        if model.config.window or model.pointer or model.ngram:  # these look back beyond the keys and values
+            return reuse.predictor(model, order, break_loops=not greedy)
+        return super().predictor(model, order, longest, greedy)
