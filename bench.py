@@ -13,11 +13,11 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+import system  # isort: skip (first, since it says how to install any missing package)
 import torch
 
 import hardware
 import prepare
-import system
 import train
 from dataset import Dataset
 from extras.analysis import report, speed
@@ -103,4 +103,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

@@ -12,9 +12,10 @@ import csv
 import functools
 import hashlib
 import io
-import json
+import math
 import zipfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,14 @@ from torch import Tensor
 
 import dataset
 import evaluate
-import hardware
 import model as gpt  # not `from model import GPT`, which would keep the old class after importlib.reload(model)
 import prepare
 import programs
 import sample
-import settings
-import source
 import system
 from dataset import Dataset, Tokenizer
 from programs import Order
+from settings import Config, Values
 from system import InputError, warn
 
 FORMAT_VERSION = 3
@@ -44,26 +43,66 @@ Stored = dict[str, Any]  # a checkpoint or a result, with the fields that docs/f
 AnyOrder = Sequence[int] | str | None  # [0, 1, 1], "0,1,1", or the run's own
 
 
-class Run:
-    """A model with its config and tokenizer. Training evaluates its averaged weights through one of these too."""
+@dataclass
+class Facts:
+    """The fields of a checkpoint that the steps of training do not change."""
 
-    Config = settings.Config
+    tokenizer: Stored
+    fingerprint: str  # of the dataset
+    texts: list[Stored]  # that it, and any model that it was fine-tuned from, trained on
+    opening: int  # the token before an empty prompt
+    draws: list[Order]  # from the sampler
+    own_sampler: bool  # a config file or a module of the user's defined it
+    commit: str
+    data: str = ""  # the path from the run's folder to data/
+
+
+@dataclass
+class Stats:
+    """A run's totals and history. They carry over when it resumes, and end up in result.json."""
+
+    block_passes: int = 0
+    seconds: float = 0
+    cpu_seconds: float = 0
+    eval_seconds: float = 0
+    best_bpb: float = math.inf
+    val_bpb_by_loops: list[float] = field(default_factory=list)  # of the best checkpoint
+    commit: str = ""
+    code: str = ""  # its hash
+    hardware: str = ""
+    arguments: list[str] | None = None  # the config files and flags, which the first releases did not keep
+    changes: list[Stored] = field(default_factory=list)  # that were made on resuming
+    # Only extras/ sets these.
+    by_clock: list[str] = field(default_factory=list)  # the options that --minutes chose
+    fine_tuned_from: str = ""
+    parent: Stored = field(default_factory=dict)  # that model's order, and its val_bpb on this dataset
+    wandb_id: str = ""
+
+
+def model_config(cfg: Config, tokenizer: Tokenizer) -> gpt.GPTConfig:
+    """It gets every config option, so that a new one need not be declared twice."""
+    config = gpt.GPTConfig()
+    vars(config).update(vars(cfg), vocab_size=tokenizer.vocab_size)
+    if cfg.attn_dropout < 0:
+        config.attn_dropout = cfg.dropout
+    return config
+
+
+class Run:
+    """A trained model with its config, its tokenizer and its folder. The model has the averaged weights."""
+
+    schema = Config
     finished = True
     faithful = True  # today's code gives the losses that the checkpoint had when it was saved
 
-    def __init__(self, cfg: Any, facts: Stored, path: Path, device: torch.device | str) -> None:
-        """`facts` are the fields of its checkpoint that training does not change, such as the tokenizer."""
-        self.cfg, self.facts, self.path, self.device = cfg, facts, path, torch.device(device)
-        self.tokenizer = Tokenizer(facts["tokenizer"])
-        config = gpt.GPTConfig()  # it gets every option, so that a new one need not be declared twice
-        vars(config).update(vars(cfg), vocab_size=self.tokenizer.vocab_size)
-        if cfg.attn_dropout < 0:
-            config.attn_dropout = cfg.dropout
-        self.model = self.build_model(config).to(device).eval()
+    def __init__(self, cfg: Config, facts: Facts, model: gpt.GPT, path: Path) -> None:
+        self.cfg, self.facts, self.model, self.path = cfg, facts, model, path
+        self.device, self.tokenizer = next(model.parameters()).device, Tokenizer(facts.tokenizer)
         self.order: Order = list(range(cfg.n_layer))  # that it is evaluated in
 
-    def build_model(self, config: Any) -> Any:
-        return gpt.GPT(config)
+    @staticmethod
+    def build_model(cfg: Config, tokenizer: Tokenizer) -> gpt.GPT:
+        return gpt.GPT(model_config(cfg, tokenizer))
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.cfg.program} on {self.cfg.dataset}, {self.parameter_count():,} parameters>"
@@ -146,7 +185,7 @@ class Run:
         # MPS keeps a graph for each shape, and the context grows at every step, so the CPU is faster.
         model = copy.deepcopy(self.model).cpu() if self.device.type == "mps" else self.model
         predictor = functools.partial(self.predictor, model, self.pick(order), greedy=options.get("temperature") == 0)
-        yield from sample.stream(predictor, self.tokenizer, self.facts["opening"], prompt, **options)
+        yield from sample.stream(predictor, self.tokenizer, self.facts.opening, prompt, **options)
 
     def generate(self, prompt: str = "", order: AnyOrder = None, **options: Any) -> str:
         """The prompt and its continuation. Options: seed, max_new_tokens, temperature, top_k, top_p and stop."""
@@ -161,7 +200,7 @@ class Run:
 
     def ensemble(self, count: int, seed: int = 0) -> list[Order]:
         """Orders from the run's sampler. The seed picks where to begin among those in the checkpoint."""
-        draws = self.facts["draws"]
+        draws = self.facts.draws
         if count > len(draws):
             raise InputError(
                 f"{self.path} holds {len(draws):,} orders from its sampler, and a run's code is not run to get more; "
@@ -171,7 +210,7 @@ class Run:
         return [draws[(first + i) % len(draws)] for i in range(count)]
 
     def dataset(self) -> Dataset:
-        return prepare.reopen(self.cfg.dataset, self.facts["fingerprint"], data_roots(self.path, self.facts))
+        return prepare.reopen(self.cfg.dataset, self.facts.fingerprint, data_roots(self.path, vars(self.facts)))
 
     def tokens(self, split: str) -> np.ndarray:
         """A split's tokens. Of train, only those that the run trained on."""
@@ -202,27 +241,22 @@ class Run:
                 )
 
     def check_gap(self, state: Stored) -> float:
-        return float(np.abs(np.subtract(self.fixed_losses(state["check_order"]), state["check"])).max())
+        return np.abs(self.fixed_losses(state["check_order"]) - state["check"]).max()
 
-    @torch.no_grad()
-    @hardware.tf32(False)
-    def fixed_losses(self, order: Order) -> list[float]:
-        """The loss on each of a few fixed tokens, some of which recur. A checkpoint keeps these as its `check`."""
-        steps = np.arange(min(self.cfg.block_size, 128) + 1)
-        tokens = self.model.as_tensor((97 + 41 * (steps.cumsum() % 53)) % self.tokenizer.vocab_size)
-        with hardware.fixed_randomness(self.device):
-            logits, _ = self.model(tokens[None, :-1], order=order)
-        return torch.nn.functional.cross_entropy(logits[0], tokens[1:], reduction="none").tolist()
+    def fixed_losses(self, order: Order) -> np.ndarray:
+        """A checkpoint keeps these as its `check`."""
+        return evaluate.fixed_losses(self.model, order)
 
 
 def load_run(run: str | Path | None = None, device: torch.device | str = "cpu") -> Run:
     """From a run's folder or a checkpoint; by default, the newest run."""
     state = read(path := locate(run or _newest()))
     kind = Run
-    if system.HAS_EXTRAS and unknown_options(state, Run.Config):
+    if system.HAS_EXTRAS and unknown_options(state, Config):
         from extras.recipe.run import RecipeRun as kind  # type: ignore[assignment]
-    facts = {name: value for name, value in state.items() if name not in ("model", "training")}
-    loaded = kind(kind.Config(**saved_config(state, path, kind.Config)), facts, path, device)
+    cfg = kind.schema(**saved_config(state, path, kind.schema))
+    facts = Facts(**{fact.name: state[fact.name] for fact in fields(Facts)})
+    loaded = kind(cfg, facts, kind.build_model(cfg, Tokenizer(facts.tokenizer)).to(device).eval(), path)
     loaded.load(state, path)
     loaded.finished = is_finished(state, path)
     return loaded
@@ -243,7 +277,10 @@ def _newest() -> Path:
     """The run that was saved last, here or under runs/."""
     found = [*Path().glob("*/ckpt.pt"), *Path().glob("runs/**/ckpt.pt")]
     if not found:
-        raise InputError(f"there is no run in runs/; name one, or run: {system.command('train', 'config/shuffle.py')}")
+        raise InputError(
+            "there is no run in runs/; name one, such as the repository's trained model, pretrained/shuffle_tuned.pt, "
+            f"or train one: {system.command('train', 'config/shuffle.py')}"
+        )
     folder = max(found, key=lambda path: path.stat().st_mtime_ns).parent
     warn(f"using the newest run, {folder}")
     return folder
@@ -259,6 +296,7 @@ def read(path: Path) -> Stored:
     """A checkpoint, in today's format."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint at {path}; give a folder that train.py wrote, or a .pt file in one")
+    mtime_ns = path.stat().st_mtime_ns  # by which resuming can tell that another run has written it since
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load skips the checksums
@@ -269,7 +307,7 @@ def read(path: Path) -> Stored:
         raise InputError(f"{path} is damaged, or not a layershuffle checkpoint; use another copy") from error
     if version > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer version; upgrade, or {how_to_open(path, state)}")
-    return upgrade(state, path)
+    return upgrade(state, path) | {"mtime_ns": mtime_ns}
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -278,12 +316,12 @@ def is_checkpoint(path: Path) -> bool:
     return False
 
 
-def unknown_options(state: Stored, schema: type[settings.Config]) -> set[str]:
+def unknown_options(state: Stored, schema: type[Config]) -> set[str]:
     """The options that a run used, and that this Config lacks."""
     return state["in_use"] - vars(schema()).keys()
 
 
-def saved_config(state: Stored, path: Path, schema: type[settings.Config]) -> settings.Values:
+def saved_config(state: Stored, path: Path, schema: type[Config]) -> Values:
     """With defaults for the options that were added since, and without any removed ones that it never used."""
     if unknown := unknown_options(state, schema):
         names = ", ".join(sorted(unknown))
@@ -326,7 +364,7 @@ def data_roots(path: Path, state: Stored) -> list[Path]:
     return [dataset.ROOT, path.parent / state["data"], *(parent / dataset.ROOT for parent in path.parents)]
 
 
-def text_entry(cfg: settings.Config, fingerprint: str) -> Stored:
+def text_entry(cfg: Config, fingerprint: str) -> Stored:
     """How a checkpoint's `texts` name the text that this config trains on."""
     return {"dataset": cfg.dataset, "fingerprint": fingerprint, "train_tokens": cfg.train_tokens, "counted": True}
 
@@ -344,57 +382,10 @@ def keep_text(text: Stored, root: Path) -> Stored:
     return text
 
 
-# ---- The one place that knows what earlier releases stored ----
-
-
 def upgrade(saved: Stored, path: Path) -> Stored:
     """A checkpoint, a result.json or a result file of any format, as it would be stored today."""
-    version = saved.get("format_version", 1)
-    if version < 2:
-        saved = _from_format_1(saved, path)
-    if version < 3 and "model" in saved:
-        saved["check_order"] = list(range(saved["config"]["n_layer"]))
-        if training := saved.get("training"):
-            training["optimizers"] = [{"state": state, "groups": []} for state in training["optimizers"]]
-    return saved
+    if saved.get("format_version", 1) == FORMAT_VERSION:
+        return saved
+    from extras import migration
 
-
-def _from_format_1(saved: Stored, path: Path) -> Stored:
-    config, totals = saved["config"], saved.get("stats", saved)
-    saved.setdefault("in_use", [name for name in config if config[name]])
-    # The code had a digest for each file. That of programs.py once covered only the run's own sampler.
-    digests = {name: digest for name, digest in totals.get("code", {}).items() if not name.startswith("config/")}
-    if "trainer.py" in digests:
-        digests.pop("programs.py", None)
-    totals["code"] = source.short_hash(sorted(digests.items())) if digests else ""
-    command = saved.get("command") or "--warmup_iters --eval_interval"
-    timed = "max_iters warmup_iters eval_interval".split() if config.get("minutes") else []
-    by_clock = [name for name in timed if f"--{name}" not in command]
-    totals |= {"by_clock": by_clock, "changes": [], "fine_tuned_from": "", "parent": {}} | totals
-    if "model" not in saved:
-        return {"context": config["block_size"], "reused": bool(saved.get("outdated"))} | saved
-
-    cfg = settings.Config(**{name: config[name] for name in config.keys() & vars(settings.Config())})
-    if "opening" not in saved:  # take the token in which a paragraph's last line would end
-        tokenizer = Tokenizer(saved["tokenizer"])
-        saved["opening"] = next(int(t) for t in tokenizer.encode(".\n\n") if b"\n" in tokenizer.by_id[t])
-    if "draws" not in saved:  # reading a run never runs its code, so only our own samplers can fill these in
-        known = cfg.program in programs.SAMPLERS and not saved.get("own_sampler")
-        saved["draws"] = programs.ensemble(cfg, programs.KEPT_DRAWS) if known else []
-    with contextlib.suppress(OSError, ValueError):  # best.pt kept none of the run's totals
-        totals = totals | json.loads(path.with_name("result.json").read_bytes())
-
-    # What it trained on. Any tokens were among the weights, and their hashes were in seen.npz beside it.
-    start = totals["fine_tuned_from"] or cfg.init_from
-    arrays, earlier_runs = {}, [] if start in ("scratch", "resume") else [start]
-    saved.get("training", {}).get("model", {}).pop("ngram._extra_state", None)
-    if len(tokens := saved["model"].pop("ngram._extra_state", [])):
-        arrays["tokens"] = tokens.numpy().view(np.uint16)
-    elif config.get("ngram"):
-        saved.pop("check", None)  # it was taken with tokens that are not here
-    with contextlib.suppress(Exception), np.load(path.with_name("seen.npz")) as seen:  # if it can be read at all
-        if seen["fingerprint"] == saved["fingerprint"]:  # these cover the runs before it too, but for the unread
-            arrays["hashes"], earlier_runs = seen["hashes"], seen["unread"].tolist()
-    own = text_entry(cfg, saved["fingerprint"]) | ({"arrays": arrays} if arrays else {})
-    saved["texts"] = [*({"run": run} for run in earlier_runs), own]
-    return {"commit": totals.get("commit", "unknown"), "data": "", "own_sampler": False, "finished": True} | saved
+    return migration.upgrade(saved, path)

@@ -13,8 +13,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import system  # isort: skip (first, since it says how to install any missing package)
 import source
-import system
 from checkpoint import Run
 from extras.analysis import records, report
 from extras.analysis.records import Record, Rows
@@ -122,4 +122,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import system  # isort: skip (first, since it says how to install any missing package)
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,7 +23,6 @@ from torch import Tensor
 import dataset
 import hardware
 import programs
-import system
 from dataset import Tokenizer
 from model import GPT
 from programs import Order
@@ -118,6 +118,17 @@ def refuse_leak(model: GPT, tokens: np.ndarray, order: Order) -> None:
             )
 
 
+@torch.no_grad()
+@hardware.tf32(False)
+def fixed_losses(model: GPT, order: Order) -> np.ndarray:
+    """The loss on each of a few fixed tokens, some of which recur. These tell whether two models compute the same."""
+    steps = np.arange(min(model.config.block_size, 128) + 1)
+    tokens = model.as_tensor((97 + 41 * (steps.cumsum() % 53)) % model.config.vocab_size)
+    with hardware.fixed_randomness(tokens.device):
+        logits, _ = model(tokens[None, :-1], order=order)
+    return torch.nn.functional.cross_entropy(logits[0], tokens[1:], reduction="none").numpy(force=True)
+
+
 def bpb(bits: np.ndarray, tokens: np.ndarray, tokenizer: Tokenizer) -> float:
     return float(bits.sum(dtype=np.float64) / tokenizer.token_bytes[tokens].sum())
 
@@ -178,7 +189,7 @@ class Evaluation:
 
     def parts(self) -> list[Part]:
         """The text to evaluate."""
-        if any(run.facts["fingerprint"] != self.run.facts["fingerprint"] for run in self.runs):
+        if any(run.facts.fingerprint != self.run.facts.fingerprint for run in self.runs):
             raise InputError("these runs were trained on different datasets; evaluate each alone")
         tokens = self.run.tokens(self.split)
         if self.split == "train" and self.run.cfg.train_tokens:  # a sample, which cuts across the documents
@@ -249,4 +260,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

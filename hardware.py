@@ -10,13 +10,17 @@ import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+import system
 from system import InputError, first_line, say
+
+if TYPE_CHECKING:
+    from model import GPT
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -26,7 +30,8 @@ def device_name(name: str) -> str:
     if name != "auto":
         return name
     # PyPI's torch for Windows has no CUDA, and so counts no GPU.
-    if torch.cuda.device_count() or (shutil.which("nvidia-smi") and not torch.backends.cuda.is_built()):
+    has_card = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    if torch.cuda.device_count() or (has_card and not torch.backends.cuda.is_built()):
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
@@ -34,6 +39,8 @@ def device_name(name: str) -> str:
 def pick_device(name: str) -> torch.device:
     """The device of that name, once it has been seen to work."""
     name = device_name(name)
+    if name == "cpu" and system.owns_process:  # AdamW and the compiler would start up any GPU that they can see
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # under torchrun, a GPU for each rank
     try:
@@ -72,12 +79,20 @@ def autocast(device: torch.device, dtype: str) -> contextlib.AbstractContextMana
 @contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Whether CUDA may round the inputs of a float32 matmul to 10 bits. Training allows it, and evaluation does not."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, allowed
+    # torch has a newer setting for each backend, and an older one that can be read only if those do not contradict it.
+    newer: dict[Any, str] = {torch.backends.cuda.matmul: "", torch.backends.mkldnn.matmul: ""}  # type: ignore[attr-defined]
+    for backend in newer:
+        newer[backend], backend.fp32_precision = backend.fp32_precision, "ieee"
+    older = torch.get_float32_matmul_precision()
+    torch.backends.cuda.matmul.allow_tf32 = allowed  # this sets both
     try:
         yield
     finally:
-        matmul.allow_tf32 = before
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in newer.items():
+            backend.fp32_precision = "none"  # it follows torch.backends.fp32_precision, and reads as that
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
 
 
 def describe(device: torch.device) -> str:
@@ -107,7 +122,7 @@ def activation_budget(device: torch.device) -> float:
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # ours to reuse
-        return 0.6 * (free + cached)
+        return 0.8 * (free + cached)
     if device.type == "mps":  # a smaller share, since attention with dropout also keeps its weights there
         return 0.3 * torch.mps.recommended_max_memory()
     return 2**30  # larger micro-batches are no faster on a CPU
@@ -121,7 +136,7 @@ def keep_freed_memory() -> None:
         mallopt(-4, 0)  # M_MMAP_MAX
 
 
-def compile_parts(model: Any, device: torch.device) -> bool:
+def compile_parts(model: "GPT", device: torch.device) -> bool:
     """Compiling the whole model would start over for each order, so compile its parts. Returns whether it could."""
     if device.type == "mps":
         return False
@@ -130,10 +145,10 @@ def compile_parts(model: Any, device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        say(
-            f"training eagerly: torch.compile needs a working C++ compiler, and Triton on CUDA ({first_line(error)}); "
-            "--compile=False skips this attempt"
-        )
+        cause = f"needs a working C++ compiler, and Triton on CUDA ({first_line(error)})"
+        if " " in torch.__file__:
+            cause = "cannot link while there is a space in the path of torch's folder, so install it elsewhere"
+        say(f"training eagerly: torch.compile {cause}; --compile=False skips this attempt")
         return False
     # On a CPU, torch's own generator beats the compiled one, and gives the masks of an eager run.
     options: dict[str, Any] = {"dynamic": False, "options": {"fallback_random": device.type == "cpu"}}
@@ -145,8 +160,12 @@ def compile_parts(model: Any, device: torch.device) -> bool:
 
 
 def seed(device: torch.device, number: int) -> None:
-    """torch.manual_seed. Where no GPU is in use, that spends a millisecond on noting the call for later."""
-    (torch.default_generator if device.type == "cpu" else torch).manual_seed(int(number))
+    """As torch.manual_seed, but for the CPU and this device alone. Seeding every kind takes a millisecond."""
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(number)
+    elif device.type == "mps":
+        torch.mps.manual_seed(number)
 
 
 @contextlib.contextmanager
@@ -175,7 +194,7 @@ def training_on(device: torch.device) -> Iterator[None]:
     keep_freed_memory()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # that attention has given NaN gradients on an H100
+        torch.backends.cuda.enable_cudnn_sdp(False)  # some of its kernels round the dropout rate to sixteenths
     with contextlib.ExitStack() as at_exit:
         if world_size() > 1 and not dist.is_initialized():
             __import__("torch.distributed.nn")  # torch would later, and would then keep the group's threads for good
@@ -184,11 +203,10 @@ def training_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def add_up(model: nn.Module, terms: dict[str, Any]) -> None:
+def add_up(parameters: list[nn.Parameter], terms: dict[str, Any]) -> None:
     """Sum the gradients and the logged terms over the ranks."""
     if world_size() > 1:
         # After an edit, such as an order for each sequence, a block may have run on some of the ranks only.
-        parameters = list(model.parameters())
         ranks_using = torch.tensor([int(p.grad is not None) for p in parameters], device=parameters[0].device)
         dist.all_reduce(ranks_using)
         for p, is_used in zip(parameters, ranks_using.tolist(), strict=True):

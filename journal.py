@@ -6,12 +6,12 @@ A folder has one writer, and a new run never writes over a file of the user's. U
 from __future__ import annotations
 
 import contextlib
+import copy
 import csv
 import io
 import json
 import math
 import os
-import sys
 import textwrap
 import time
 from collections.abc import Iterator
@@ -30,19 +30,22 @@ import prepare
 import programs
 import source
 import system
-from checkpoint import Stored
+from checkpoint import Facts, Run, Stored
 from dataset import spread
 from programs import Order
 from settings import Config
 from system import InputError, say
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from train import Training
 
 SAMPLER = "sampler.py"  # the config file that defined the run's sampler, if one did
 DEADLINE = "LAYERSHUFFLE_STOP_AT"  # a value of time.time() in this variable stops training then, as for reproduce.py
 TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 SHOWN_TOKENS = 60  # of the sample that a finished run shows
+_ROUNDING_NATS = 1e-3  # by which two copies of a model may differ on one token
 _WRITTEN = "ckpt.pt best.pt result.json log.csv curves.png source".split()  # by every run
 _COLUMNS = "step loss depth train_bpb val_bpb lr grad_norm".split()
 _TITLES = {
@@ -77,7 +80,7 @@ def lock(folder: Path) -> contextlib.AbstractContextManager:
     remedy = "wait for it, or give another --out_dir"
     try:
         try:
-            return filelock.FileLock(folder / ".lock").acquire(blocking=False)
+            return filelock.FileLock(folder / ".lock", fallback_to_soft=False).acquire(blocking=False)
         except filelock.Timeout:
             raise
         except (OSError, NotImplementedError):  # some network mounts refuse locks, so a file's existence stands in
@@ -88,35 +91,73 @@ def lock(folder: Path) -> contextlib.AbstractContextManager:
 
 
 def resume_command(folder: object) -> str:
-    launcher = f"torchrun --nproc_per_node={ranks} --no-python " if (ranks := hardware.world_size()) > 1 else ""
-    return launcher + system.command("train", "--init_from=resume", f"--out_dir={folder}")
+    command = system.command("train", "--init_from=resume", f"--out_dir={folder}")
+    if (ranks := hardware.world_size()) == 1:
+        return command
+    per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if per_machine == ranks:
+        return f"torchrun --nproc_per_node={ranks} --no-python {command}"
+    machines = f"--nnodes={ranks // per_machine} --rdzv_backend=c10d --rdzv_endpoint={os.environ['MASTER_ADDR']}"
+    return f"on each machine, torchrun {machines} --nproc_per_node={per_machine} --no-python {command}"
+
+
+def clocks() -> dict[str, float]:
+    return {"seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
 
 
 class Journal:
+    """Evaluates, logs and saves a training. Its `run` is what is being saved: the averaged model, in its best order."""
+
+    run_class = Run
+
     def __init__(self, training: Training) -> None:
         """This writes nothing yet."""
-        self.training, self.cfg, self.run, self.stats = training, training.cfg, training.run, training.stats
-        self.val = spread(training.data.tokens("val"), self.cfg.eval_tokens)
-        self.train = spread(training.tokens(), TRAIN_SAMPLE)
+        self.training, self.cfg, self.stats, self.began = training, training.cfg, training.stats, clocks()
+        data = training.data
+        self.val = spread(data.tokens("val"), self.cfg.eval_tokens)
+        self.train = spread(training.tokens, TRAIN_SAMPLE)
+        self.token_counts = np.bincount(spread(training.tokens, 2**20), minlength=data.tokenizer.vocab_size)
+        self.run = self.run_class(self.cfg, self.facts(), training.averaged_model, Path())
+        self.stats.commit, self.stats.hardware = self.run.facts.commit, training.describe()
+        self.as_built = copy.deepcopy(training.averaged_model)
         self.looped, self.sampled = programs.candidates(self.cfg)
-        self.evaluated_steps = self.schedule(self.cfg)
+        # Half precision is twice as fast on a GPU, and close enough to choose by. Reported scores are in float32.
+        self.choosing_dtype = training.dtype if training.device.type == "cuda" else "float32"
+        self.early_steps = self.early_evaluations(self.cfg)
         self.columns = _COLUMNS
         self.unwritten = True  # log.csv has to be written whole, and not just added to
         self.clock: tuple[int, float] | None = None  # the first step's number and time
-        self.last_scores = ""
+
+    def facts(self) -> Facts:
+        cfg, data = self.cfg, self.training.data
+        line_ends = self.token_counts * [token.endswith(b"\n") for token in data.tokenizer.by_id]
+        return Facts(
+            tokenizer=data.tokenizer.spec,
+            fingerprint=data.fingerprint,
+            texts=[checkpoint.text_entry(cfg, data.fingerprint) | {"arrays": {"tokens": self.training.tokens}}],
+            # A sample with no prompt starts after the commonest token that ends a line or, failing that, at all.
+            opening=int(np.argmax(line_ends if line_ends.any() else self.token_counts)),
+            draws=programs.ensemble(cfg, programs.KEPT_DRAWS),
+            own_sampler=bool(source.of_sampler(cfg)),
+            commit=source.commit(),
+        )
+
+    def totals(self) -> Stored:
+        so_far = vars(self.stats)
+        return so_far | {name: so_far[name] + now - self.began[name] for name, now in clocks().items()}
 
     # ---- The folder ----
 
     @contextlib.contextmanager
-    def opened(self, code: source.Source) -> Iterator[None]:
-        """Hold the folder, with a first checkpoint and this code in it."""
-        self.folder = Path(self.cfg.out_dir)
+    def opened(self, code: source.Source, saved: Stored) -> Iterator[None]:
+        """Hold the folder, with a first checkpoint and this code in it. A resumed run goes on from `saved`."""
+        self.folder, facts = Path(self.cfg.out_dir), self.run.facts
         with lock(self.folder):
             self.identity = self.folder.stat()
-            self.rows = self.take_over() if self.cfg.init_from == "resume" else self.clear()
+            self.rows = self.take_over(saved) if self.cfg.init_from == "resume" else self.clear()
             self.run.path = self.path("best.pt")
-            self.run.facts["data"] = system.relative(self.training.data.root.resolve(), self.folder.resolve())
-            self.run.facts["texts"] = self.kept(self.run.facts["texts"])
+            facts.data = system.relative(self.training.data.root.resolve(), self.folder.resolve())
+            facts.texts = self.kept(facts.texts)
             self.save("ckpt.pt")
             self.path("result.json").unlink(missing_ok=True)  # only a finished run has one
             if code:
@@ -130,7 +171,7 @@ class Journal:
                 total=self.cfg.max_iters,
                 initial=self.training.steps,
                 bar_format="{percentage:3.0f}%|{bar}| {desc}",
-                disable=not sys.stderr.isatty(),
+                disable=None,  # unless it is on a terminal
             )
             with self.bar:
                 yield
@@ -142,14 +183,14 @@ class Journal:
                 self.path(name).unlink(missing_ok=True)
         return []
 
-    def take_over(self) -> list[Row]:
+    def take_over(self, saved: Stored) -> list[Row]:
         """Go on in a stopped run's folder. Returns its log so far; any later rows are about to be made again."""
-        if checkpoint.read(self.path("ckpt.pt"))["stats"]["seconds"] != self.stats["seconds"]:
+        if self.path("ckpt.pt").stat().st_mtime_ns != saved["mtime_ns"]:
             raise InputError(f"{self.folder} was in use by another training run until just now; run this again")
-        if self.stats["best_bpb"] < math.inf and not checkpoint.is_checkpoint(self.path("best.pt")):
+        if self.stats.best_bpb < math.inf and not checkpoint.is_checkpoint(self.path("best.pt")):
             say(f"note: {self.path('best.pt')} is missing or damaged, so the best from here on takes its place")
             self.set_aside("best.pt")
-            self.stats["best_bpb"] = math.inf
+            self.stats.best_bpb = math.inf
         return [row for row in checkpoint.read_log(self.folder) if row["step"] <= self.training.steps]
 
     def path(self, name: str) -> Path:
@@ -172,19 +213,19 @@ class Journal:
     def save(self, name: str, **overrides: Any) -> None:
         self.refuse_non_finite()
         training, run = self.training, self.run
-        state = run.facts | self.config_fields()
+        state = vars(run.facts) | self.config_fields()
         state |= {"model": run.model.state_dict(), "step": training.steps, "order": run.order, "finished": False}
-        state |= {"check": run.fixed_losses(run.order), "check_order": run.order}
+        state |= {"check": run.fixed_losses(run.order).tolist(), "check_order": run.order}
         if name == "ckpt.pt":
             state["finished"] = training.steps == self.cfg.max_iters
-            state |= {"training": training.state_dict(), "stats": training.totals()}
+            state |= {"training": training.state_dict(), "stats": self.totals()}
         checkpoint.write(self.path(name), state | overrides)
 
     def config_fields(self) -> Stored:
         return {"config": vars(self.cfg), "in_use": self.cfg.in_use()}
 
     def refuse_non_finite(self, value: float = 0.0) -> None:
-        if not (value + torch.nn.utils.get_total_norm(self.training.live)).isfinite():
+        if not (value + torch.nn.utils.get_total_norm(self.training.parameters)).isfinite():
             raise InputError(
                 f"the loss or the weights are not finite at step {self.training.steps}. Start again, with a lower "
                 "--learning_rate and --muon_lr or a longer --warmup_iters; the last checkpoint may be past saving. "
@@ -193,16 +234,17 @@ class Journal:
 
     # ---- Evaluating during training ----
 
-    def schedule(self, cfg: Config) -> set[int]:
-        """Every eval_interval steps, and the last."""
-        steps = {*range(cfg.eval_interval, cfg.max_iters, cfg.eval_interval), cfg.max_iters}
-        # A user's text may be memorized before the first of those. So after one epoch, it is also evaluated whenever
-        # the steps have grown by a quarter, until that is further apart than the interval.
-        step = math.ceil(self.training.steps_per_epoch())
+    def early_evaluations(self, cfg: Config) -> set[int]:
+        """A user's text may be memorized before the first eval_interval is over. So after one epoch, it is also
+        evaluated whenever the steps have grown by a quarter, until that is further apart than the interval."""
+        steps, step = set(), math.ceil(self.training.steps_per_epoch())
         while cfg.dataset not in prepare.RESERVED and step < min(cfg.max_iters, 4 * cfg.eval_interval):
             steps.add(step)
             step += math.ceil(step / 4)
         return steps
+
+    def evaluates_after(self, steps: int) -> bool:
+        return steps % self.cfg.eval_interval == 0 or steps == self.cfg.max_iters or steps in self.early_steps
 
     def window(self, order: Order) -> tuple[int, int]:
         """The stride and context of evaluations during training. These are the cheapest."""
@@ -220,13 +262,28 @@ class Journal:
     def measure(self) -> Row:
         """Evaluate each candidate order on val. The best becomes the run's order, and gives val_bpb and train_bpb."""
         orders = self.looped + self.sampled
-        scores = [self.scores("val", self.val, order, *self.window(order)) for order in orders]
-        by_order = [score["val_bpb"] for score in scores]
-        best = np.argmin(by_order)
-        self.run.order = orders[best]
-        row = {name: value for name, value in scores[best].items() if name.endswith("bpb")}
-        row["train_bpb"] = self.train_bpb(self.cfg.block_size, self.cfg.block_size)
+        with hardware.autocast(self.run.device, self.choosing_dtype):
+            scores = [self.scores("val", self.val, order, *self.window(order)) for order in orders]
+            by_order = [score["val_bpb"] for score in scores]
+            best = np.argmin(by_order)
+            self.run.order = orders[best]
+            row = {name: value for name, value in scores[best].items() if name.endswith("bpb")}
+            row["train_bpb"] = self.train_bpb(self.cfg.block_size, self.cfg.block_size)
         return row | dict(zip(map(self.column, orders), by_order, strict=True))
+
+    def refuse_unsaved_state(self) -> None:
+        """Only parameters and buffers reach the averaged model and the checkpoint, so they must be all that counts."""
+        live, order = self.training.model, self.run.order
+        self.as_built.load_state_dict(live.state_dict())
+        with torch.compiler.set_stance("force_eager"):
+            gaps = evaluate.fixed_losses(live.eval(), order) - evaluate.fixed_losses(self.as_built, order)
+        live.train()
+        if np.abs(gaps).max() > _ROUNDING_NATS:
+            raise InputError(
+                "training has changed the model's outputs through something that is neither a parameter nor a buffer, "
+                "such as a plain attribute, so neither evaluation nor the checkpoint would have it. Make it a buffer: "
+                "self.register_buffer('alpha', torch.ones(())) in the model, and model.alpha.fill_(value) to set it"
+            )
 
     def column(self, order: Order) -> str:
         """The name in log.csv of a candidate's val bpb."""
@@ -236,21 +293,20 @@ class Journal:
         """The columns of an evaluation. The best checkpoint so far is saved as best.pt."""
         began = time.perf_counter()
         row = self.measure()
-        self.stats["eval_seconds"] += time.perf_counter() - began
+        self.refuse_unsaved_state()
+        self.stats.eval_seconds += time.perf_counter() - began
         self.refuse_non_finite(row["val_bpb"])
-        if row["val_bpb"] < self.stats["best_bpb"]:
-            self.stats["best_bpb"] = row["val_bpb"]
-            self.stats["val_bpb_by_loops"] = [row[self.column(order)] for order in self.looped]
+        if row["val_bpb"] < self.stats.best_bpb:
+            self.stats.best_bpb = row["val_bpb"]
+            self.stats.val_bpb_by_loops = [row[self.column(order)] for order in self.looped]
             self.save("best.pt")
         return row
 
     # ---- The log ----
 
-    def record(self, means: dict[str, Any], stopping: bool) -> None:
-        """After each step, evaluate, log and save if it is time to. Until then, a GPU need not wait for the loss."""
-        step = self.training.steps
-        scores = self.evaluate() if step in self.evaluated_steps else {}
-        logging = scores or step % self.cfg.log_interval == 0
+    def record(self, means: dict[str, Any], scores: Row, stopping: bool) -> None:
+        """After each step, log and save if it is time to. Until then, a GPU need not wait for the loss."""
+        logging = scores or self.training.steps % self.cfg.log_interval == 0
         if logging or not self.clock:
             row = {name: float(mean) for name, mean in means.items()} | scores
             if logging:
@@ -278,10 +334,8 @@ class Journal:
     def show_progress(self, row: Row) -> None:
         """In a bar on a terminal, and in plain lines elsewhere."""
         cfg, step, now = self.cfg, self.training.steps, time.perf_counter()
-        if "val_bpb" in row:
-            scores = [f"{row[name]:.3f} {name.removesuffix('_bpb')}" for name in sorted(row) if name.endswith("_bpb")]
-            self.last_scores = f", bpb at step {step}: {', '.join(scores)}"
-        line = f"step {step}/{cfg.max_iters}, loss {row['loss']:.3f}{self.last_scores}"
+        line = f"step {step}/{cfg.max_iters}, loss {row['loss']:.3f}"
+        scores = [f"{row[name]:.3f} {name.removesuffix('_bpb')}" for name in sorted(row) if name.endswith("_bpb")]
         if self.clock:
             steps_per_second = (step - self.clock[0]) / (now - self.clock[1])
             left = tqdm.format_interval((cfg.max_iters - step) / steps_per_second)
@@ -289,6 +343,9 @@ class Journal:
         self.clock = self.clock or (step, now)  # it starts after compiling
         if self.bar.disable:
             say(line)
+        if scores:  # on a line of their own, since the bar has no room
+            self.bar.clear()
+            say(f"bpb at step {step}: {', '.join(scores)}")
         self.bar.n = step
         self.bar.set_description_str(line)
 
@@ -313,10 +370,7 @@ class Journal:
                 ax.plot(*zip(*points, strict=True), ".-", lw=1, ms=4, label=textwrap.shorten(name, 45))
             if names[1:]:
                 ax.legend(fontsize=8)
-        try:
-            save_picture(figure, self.path("curves.png"))
-        except OSError as error:
-            say(f"note: {error}")
+        save_picture(figure, self.path("curves.png"))
 
     # ---- The end ----
 
@@ -335,14 +389,17 @@ class Journal:
         result = self.final_scores(self.run.stride(), self.run.context(self.run.order))
         if self.cfg.block_size >= evaluate.POST_CONTEXT and prepare.is_the_posts_text(self.training.data):
             result["as_post"] = self.final_scores(evaluate.POST_CONTEXT, evaluate.POST_CONTEXT)
-        self.stats["eval_seconds"] += time.perf_counter() - began
+        self.stats.eval_seconds += time.perf_counter() - began
         self.save("best.pt", step=best["step"], texts=self.kept(best["texts"]), finished=True)
-        self.draw_curves()
-        result |= self.training.totals() | self.config_fields()
+        result |= self.totals() | self.config_fields()
         result |= {"dataset": self.cfg.dataset, "order": self.run.order, "best_step": best["step"]}
         result |= {"parameters": self.run.parameter_count(), "torch": str(torch.__version__)}
         result["format_version"] = checkpoint.FORMAT_VERSION
         system.write_atomically(self.path("result.json"), json.dumps(result, indent=1).encode())
+        try:
+            self.draw_curves()
+        except Exception as error:
+            say(f"note: curves.png could not be drawn ({error})")
 
         if DEADLINE not in os.environ:  # reproduce.py keeps the output, and a sample may quote the training text
             say(f"\na sample from the model:\n\n{self.run.generate(seed=0, max_new_tokens=SHOWN_TOKENS).strip()}\n")
@@ -366,7 +423,7 @@ class Journal:
         if post := result.get("as_post"):
             say(f"  to compare with the post, at its context and stride of 1,024: {post['val_bpb']:.4f}")
             self.run.show_further_scores(post)
-        counts = self.training.token_counts + 1
+        counts = self.token_counts + 1
         val = self.training.data.tokens("val")
         guessing_bpb = evaluate.bpb(-np.log2(counts / counts.sum())[val], val, self.run.tokenizer)
         if result["val_bpb"] >= guessing_bpb:
@@ -378,14 +435,14 @@ class Journal:
     def show_next_steps(self) -> None:
         say(f"next:\n  {system.command('sample', self.folder)}\n  {system.command('evaluate', self.folder)}")
         # The baseline gets all of this run's other options, so that the two differ only in the method.
-        if "arguments" in self.stats and (self.cfg.program != "stack" or self.cfg.spectral):
+        if self.stats.arguments and (self.cfg.program != "stack" or self.cfg.spectral):
             baseline = system.unused_name(Path(f"{self.folder}-baseline"))
             method = ["--program=stack"] + (["--spectral=False"] if self.cfg.spectral else [])
-            train = system.command("train", *self.stats["arguments"], *method, f"--out_dir={baseline}")
+            train = system.command("train", *self.stats.arguments, *method, f"--out_dir={baseline}")
             say(f"to train the baseline and compare:\n  {train}\n  {system.command('compare', baseline, self.folder)}")
 
 
-def save_picture(figure: Any, path: Path) -> None:
+def save_picture(figure: Figure, path: Path) -> None:
     """Write a matplotlib figure, in the format that the path's suffix names."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format=path.suffix[1:], dpi=100)

@@ -4,12 +4,13 @@
 
 Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and soft-capped logits.
 Shapes are B windows of T tokens, at width C. Training, evaluation and sampling all call GPT.forward, so an edit
-to this file reaches all of them.
+to this file reaches all of them. This file and spectral.py need only torch and NumPy.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from spectral import Rescaler
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000
 LOGIT_CAP = 30.0
+SOURCE_AT_IMPORT = Path(__file__).read_bytes()  # so that training from a notebook can notice a later edit
 
 
 @dataclass
@@ -38,6 +40,11 @@ class GPTConfig:
     spectral: bool = False
     spectral_directions: int = 10
     spectral_bins: int = 64
+    spectral_smoothing: float = 2.0
+    spectral_max_slope: float = 4.0
+    spectral_interval: int = 10
+    spectral_rate: float = 0.01
+    spectral_start: int = 100
 
 
 class GPT(nn.Module):

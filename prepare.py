@@ -26,10 +26,10 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import system  # isort: skip (first, since it says how to install any missing package)
 import certifi
 
 import dataset
-import system
 from dataset import SPLITS, Dataset, Splits, Tokenizer, Works
 from system import InputError
 
@@ -239,4 +239,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

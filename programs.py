@@ -76,9 +76,10 @@ def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
 
 @functools.cache
 def _takes_step(function: Sampler) -> bool:
-    """A third argument is the step, unless it has both a default and another name."""
-    third = list(inspect.signature(function).parameters.values())[2:3]
-    return any(p.name == "step" or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD) for p in third)
+    third = list(inspect.signature(function).parameters)[2:3]
+    if third not in ([], ["step"]):
+        raise InputError(f"a sampler's third argument must be called step; rename {third[0]} in {function.__name__}")
+    return bool(third)
 
 
 def checked(order: Order, n_layer: int) -> Order:
@@ -116,7 +117,7 @@ KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # sampled orders in a checkpoint, so that us
 def depths(cfg: Config) -> list[int]:
     """The lengths of many orders, from the first step to the last, so that a sampler need not declare its depth."""
     rng = np.random.default_rng(0)
-    steps = np.linspace(0, cfg.max_iters - 1, _DEPTH_DRAWS, dtype=int).tolist()
+    steps = [(cfg.max_iters - 1) * i // (_DEPTH_DRAWS - 1) for i in range(_DEPTH_DRAWS)]
     return [len(draw(cfg, rng, step)) for step in steps]
 
 

@@ -22,6 +22,7 @@ import sys
 import time
 from pathlib import Path
 
+import system  # isort: skip (first, since it says how to install any missing package)
 import torch
 
 import checkpoint
@@ -30,7 +31,6 @@ import hardware
 import journal
 import prepare
 import source
-import system
 from dataset import Dataset
 from extras.analysis import jobs, probes, records, report
 from extras.analysis.jobs import Job
@@ -156,11 +156,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
     parser.add_argument("--control", default="", metavar="ROW", help="take every gap from this row of the table")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
-    parser.add_argument(
-        "--jobs",
-        type=int,
-        help="runs side by side (default: one per GPU, which they should not share, or one per core)",
-    )
+    parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
     parser.add_argument("--out", type=Path, default="results", help="for the results (default: %(default)s)")
     parser.add_argument("--plan", action="store_true", help="print the plan and stop")
     parser.add_argument("--report", action="store_true", help="only rebuild the table and the curves")
@@ -233,4 +229,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

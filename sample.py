@@ -9,35 +9,47 @@ import codecs
 import contextlib
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
+import system  # isort: skip (first, since it says how to install any missing package)
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 import hardware
-import system
 from dataset import Tokenizer
 from model import GPT
 from programs import Order
 from system import InputError
 
-Module = TypeVar("Module", bound=nn.Module)
 Predictor = Callable[[list[int]], Tensor]  # from the tokens so far to the logits of the next one
 _ROUNDING = 1e-3  # by which a logit may differ when it is computed in other shapes
 
 
 def predictor(model: GPT, order: Order, longest: int) -> Predictor:
-    """For one sample of at most `longest` tokens. It keeps keys and values if that gives the model's own logits."""
+    """For one sample of at most `longest` tokens. It keeps keys and values, unless an edit rules that out."""
     block_size = model.config.block_size
-    cache = KeyValueCache(model, order)
-    is_exact = functools.cache(lambda: cache.is_exact(min(longest, block_size)))
+
+    @functools.cache
+    def checked_cache() -> KeyValueCache | None:
+        """Try the shortcut at the sample's full length, since an edit may act only over long distances."""
+        tokens = [i % model.config.vocab_size for i in range(min(longest, block_size))]
+        with contextlib.suppress(Exception):
+            cache = KeyValueCache(model, order)
+            plain = cache.read(tokens)
+            cache.length -= 2  # so that the last two tokens are read again, one at a time
+            if torch.cat([cache.read(tokens[:-1]), cache.read(tokens)]).allclose(plain[-2:], rtol=0, atol=_ROUNDING):
+                cache.length = 0
+                return cache
+        return None
 
     def predict(tokens: list[int]) -> Tensor:
         # Once the window slides, every position loses a token of its context, so nothing can be kept.
-        if len(tokens) <= block_size and is_exact():
+        if len(tokens) <= block_size and (cache := checked_cache()):
             return cache.read(tokens)[-1]
         return model(model.as_tensor([tokens[-block_size:]]), order=order)[0][0, -1]
 
@@ -45,52 +57,30 @@ def predictor(model: GPT, order: Order, longest: int) -> Predictor:
 
 
 class KeyValueCache:
-    """Runs only the new tokens through the model, by keeping the keys and values at each place in the order."""
+    """Runs only the new token through the model, by keeping the keys and values at each place in the order."""
 
     def __init__(self, model: GPT, order: Order) -> None:
-        self.original, self.model, self.order = model, _sharing_weights(model), order
-        self.kept: list[Tensor] = []  # each (2, 1, heads, T, head size)
-        self.length = 0  # tokens that have been read
-        for module in self.model.modules():
-            if hasattr(module, "attend"):
-                vars(module)["attend"] = functools.partial(self.attend, module.attend)
+        self.model = copy.deepcopy(model)  # since another thread may be using the original
+        self.order, self.rope, self.length = order, model.rope, 0  # tokens that have been read
+        self.kept: dict[int, Tensor] = {}  # each (2, 1, heads, T, head size)
+        block: Any
+        for block in self.model.blocks:
+            block.attn.attend = functools.partial(self.attend, block.attn.attend)
 
     @torch.inference_mode()
     def read(self, tokens: list[int]) -> Tensor:
-        """The logits of those that are new since the last call. After the first call, that must be one token."""
-        self.place = 0
-        vars(self.model)["rope"] = self.original.rope[:, self.length :]
+        """The logits of the tokens that are new. The first call reads any number of them, and a later one reads one."""
+        self.places, self.model.rope = itertools.count(), self.rope[:, self.length :]
         logits, _ = self.model(self.model.as_tensor([tokens[self.length :]]), order=self.order)
         self.length = len(tokens)
         return logits[0]
 
-    def attend(self, plain: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    def attend(self, plain: Callable, q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
         new = torch.stack([k, v])
-        if self.place == len(self.kept):  # the first text is the longest, so this has room for all later ones
-            self.kept.append(new)
-        kept = self.kept[self.place][..., : self.length + k.size(2), :]
+        # The first text is the longest, so its tensor has room for any later one.
+        kept = self.kept.setdefault(next(self.places), new)[..., : self.length + k.size(2), :]
         kept[..., self.length :, :] = new
-        self.place += 1
-        return nn.functional.scaled_dot_product_attention(q, *kept) if self.length else plain(q, k, v, p)
-
-    def is_exact(self, length: int) -> bool:
-        """Whether one token at a time gives the logits of a plain pass. An edit to the model may rule that out."""
-        tokens = [97 * i % self.model.config.vocab_size for i in range(length)]
-        with contextlib.suppress(Exception):
-            plain, gaps = self.read(tokens), []
-            for position in length - 1, length // 2, 1:
-                self.length = position
-                gaps.append((plain[position] - self.read(tokens[: position + 1])).abs().max())
-            self.length = 0
-            return all(gap < _ROUNDING for gap in gaps)
-        return False
-
-
-def _sharing_weights(module: Module) -> Module:
-    """A copy whose attributes can be set without disturbing the original, which another thread may be using."""
-    twin = copy.copy(module)
-    twin._modules = {name: child and _sharing_weights(child) for name, child in module._modules.items()}
-    return twin
+        return F.scaled_dot_product_attention(q, *kept) if self.length else plain(q, k, v, p)
 
 
 def choose(logits: Tensor, temperature: float, top_k: int, top_p: float, rng: torch.Generator | None) -> int:
@@ -209,4 +199,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

@@ -9,7 +9,6 @@ import difflib
 import importlib.util
 import math
 import os
-import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -23,6 +22,7 @@ import system
 from system import HERE, InputError
 
 T = TypeVar("T")
+C = TypeVar("C", bound="Config")
 Values = dict[str, Any]  # of options, by name
 Assignment = tuple[str, Any, Path]  # an option, a value, and the config file that gave it
 
@@ -145,9 +145,13 @@ class Config:
         mlps = 1 if self.shared_mlp else self.n_layer
         return self.n_embd * (vocab_size + self.n_embd * (4 * self.n_layer + 2 * self.mlp_ratio * mlps))
 
-    def token_memory(self, vocab_size: int, depth: int) -> int:
-        """An upper estimate of the bytes that one token keeps for the backward pass, in the blocks and in the head."""
-        return depth * self.n_embd * (96 + 8 * self.mlp_ratio) + 32 * vocab_size
+    def token_memory(self, vocab_size: int, depth: int, compact: bool) -> int:
+        """An upper estimate of the bytes that one token keeps for the backward pass, in the blocks and in the head.
+
+        A `compact` run is compiled for CUDA in half precision. Its estimate is 1.2 to 1.35 times an H100's peak.
+        """
+        channel_bytes = 32 + 4 * self.mlp_ratio if compact else 96 + 8 * self.mlp_ratio
+        return depth * self.n_embd * channel_bytes + 32 * vocab_size
 
 
 # ---- Flags ----
@@ -224,6 +228,8 @@ def convert(schema: type[Config], given: Values, where: object) -> Values:
 
 # ---- Config files ----
 
+_patched: set[str] = set()  # what config files have replaced in our modules, which stays so until Python restarts
+
 
 class _Scope(dict):
     """A config file's variables. It holds what the file sets, and looks up anything else in the values so far."""
@@ -238,8 +244,8 @@ class _Scope(dict):
 
 
 @contextlib.contextmanager
-def _lending_our_modules(path: Path) -> Iterator[None]:
-    """Let a config file import our modules, but not patch them: no later command would see such a change."""
+def _lending_our_modules() -> Iterator[None]:
+    """Let a config file import our modules, and note anything in them that it replaces."""
     modules = system.our_modules()
     classes: list[Any] = [
         value
@@ -248,29 +254,15 @@ def _lending_our_modules(path: Path) -> Iterator[None]:
         if isinstance(value, type) and value.__module__ == module.__name__
     ]
     before = {owner: dict(vars(owner)) for owner in [*modules.values(), *classes]}
-    # Once installed, `programs` is `layershuffle.programs`. A config file may call it either.
-    shadowed = {name: sys.modules[name] for name in modules if name in sys.modules}
-    sys.modules.update(modules)
     try:
-        yield
+        with system.importable(modules):  # once installed, `programs` is `layershuffle.programs`; either name will do
+            yield
     finally:
-        for name in modules:
-            del sys.modules[name]
-        sys.modules.update(shadowed)
-        patched = []
         for owner, was in before.items():
-            for name, value in dict(vars(owner)).items():
+            for name, value in vars(owner).items():
                 # A new method counts too, since it may override an inherited one.
                 if value is not was.get(name, None if callable(value) else value):
-                    patched.append(f"{owner.__name__}.{name}")
-                    delattr(owner, name)
-                    if name in was:
-                        setattr(owner, name, was[name])
-    if patched:
-        raise InputError(
-            f"{path} replaces {', '.join(patched)}, but a config file may only set options and define samplers; "
-            "edit the file that defines it instead"
-        )
+                    _patched.add(f"{owner.__name__}.{name}")
 
 
 def run_file(path: Path, so_far: Values, dataset_name: str) -> _Scope:
@@ -282,7 +274,7 @@ def run_file(path: Path, so_far: Values, dataset_name: str) -> _Scope:
         return {name: meta[name] for name in stand_ins}
 
     scope = _Scope(so_far | {"dataset_sizes": dataset_sizes})
-    with _lending_our_modules(path):
+    with _lending_our_modules():
         try:
             code = importlib.util.decode_source(path.read_bytes())
             # A run's folder keeps a file that defines its sampler, in this form, which stands alone.
@@ -327,8 +319,8 @@ def _scale(given: Values) -> str:
 
 
 def resolve(
-    schema: type[Config], files: list[Path], flags: Values, inherited: Values | None = None, saved: Values | None = None
-) -> tuple[Any, dict[str, str]]:
+    schema: type[C], files: list[Path], flags: Values, inherited: Values | None = None, saved: Values | None = None
+) -> tuple[C, dict[str, str]]:
     """The config that files and flags ask for, and a note on each value of theirs that it does not use.
 
     The files override `inherited`. On resuming, the `saved` config overrides them. This writes nothing.
@@ -348,6 +340,11 @@ def resolve(
         values = start | from_files | given
         if not dataset_is_settled:
             settled = {name: values[name] for name in schema.SETTLED} | {"scale": _scale(from_files | given)}
+    if _patched:  # no later command would see such a change
+        raise InputError(
+            f"a config file has replaced {', '.join(_patched)}, but may only set options and define samplers; "
+            "edit the file that defines it instead, and in a notebook restart Python"
+        )
     cfg = schema(**values | settled)
     cfg.out_dir = os.path.expanduser(cfg.out_dir)  # a shell leaves the ~ in --out_dir=~/run alone
 

@@ -18,7 +18,7 @@ import system
 from settings import Config
 from system import HERE, InputError
 
-_LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal extras".split()
+_LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal launch extras".split()
 _OURS = _LIBRARY + system.COMMANDS
 # These cannot change what is trained. (The code in a config file can, and is hashed apart.)
 _BYSTANDERS = "config/", "extras/analysis/", "extras/corpus/", "compare.py", "reproduce.py", "bench.py"
@@ -68,10 +68,13 @@ def gather(configs: list[Path]) -> Source:
 
 
 def _note_ours() -> dict[ModuleType, str]:
-    """Our modules that have been imported, with their names."""
-    ours = {module: name for name, module in system.our_modules().items() if name.partition(".")[0] in _OURS}
+    """Our modules that have been imported, with their names. A script that is running has only just been read."""
+    imported = {module: name for name, module in system.our_modules().items() if module.__name__ != "__main__"}
+    ours = {module: name for module, name in imported.items() if name.partition(".")[0] in _OURS}
     for module in ours:
-        _seen.setdefault(module, (module.__spec__, system.AS_IMPORTED[Path(inspect.getfile(module)).resolve()]))
+        then = system.AS_IMPORTED[Path(inspect.getfile(module)).resolve()]
+        # model.py and spectral.py stand alone, so they may have been imported before system.py looked.
+        _seen.setdefault(module, (module.__spec__, getattr(module, "SOURCE_AT_IMPORT", then)))
     return ours
 
 
@@ -97,11 +100,22 @@ def short_hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
+def _outline(node: object) -> object:
+    """A syntax tree without the empty fields and pieces of f-strings, which differ between versions of Python."""
+    if isinstance(node, list):
+        return list(map(_outline, node))
+    if not isinstance(node, ast.AST):
+        return None if node is None else ascii(node)
+    if isinstance(node, ast.JoinedStr):
+        node.values = [piece for piece in node.values if getattr(piece, "value", None) != ""]
+    return type(node).__name__, {name: part for name, child in ast.iter_fields(node) if (part := _outline(child))}
+
+
 @functools.cache
 def digest(content: bytes) -> str:
-    """A hash of a file that its comments and layout do not change."""
+    """A hash of a file that its comments, its layout and the version of Python do not change."""
     try:
-        return short_hash(ast.unparse(ast.parse(content)))
+        return short_hash(_outline(ast.parse(content)))
     except (SyntaxError, ValueError):  # it is still being edited
         return short_hash(content)
 

@@ -11,21 +11,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
+
+if __name__ == "__main__":
+    import system  # first, since it says how to install any missing package
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-import hardware
-import system
-from settings import Config
 
 if TYPE_CHECKING:
     from model import GPT, Block
 
 MIN_BAND = 1e-6
 SAMPLE_TOKENS = 1024  # how much of a training batch the statistics come from
+SOURCE_AT_IMPORT = Path(__file__).read_bytes()  # so that training from a notebook can notice a later edit
 
 
 class Rescaler(nn.Module):
@@ -120,8 +121,9 @@ def branch_inputs(model: GPT, idx: Tensor, order: Sequence[int]) -> dict[Block, 
 
 
 @torch.no_grad()
-def update(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, step: int) -> None:
-    """Refit the maps to a training batch. A forward pass never changes them, so an evaluation cannot."""
+def update(model: GPT, idx: Tensor, order: Sequence[int], step: int) -> None:
+    """Call this every spectral_interval steps, to refit the maps to a batch. A forward pass never changes them."""
+    cfg = model.config
     rate = 1 - (1 - cfg.spectral_rate) ** cfg.spectral_interval  # as if they had moved at every step
     for block, x in branch_inputs(model, idx[: max(1, SAMPLE_TOKENS // idx.size(1))], order).items():
         rescaler = block.rescaler
@@ -133,6 +135,8 @@ def update(model: GPT, idx: Tensor, order: Sequence[int], cfg: Config, step: int
 
 def main(argv: list[str] | None = None) -> None:
     import checkpoint
+    import hardware
+    import system
     from extras.analysis import rescaler  # the figures go beyond the post's method
 
     args = system.run_parser(__doc__).parse_args(argv)
@@ -140,4 +144,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    system.run(main)
+    system.as_command(main)

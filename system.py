@@ -5,7 +5,7 @@ It does not import torch, which takes seconds, so that prepare.py starts at once
 
 import argparse
 import contextlib
-import importlib
+import importlib.util
 import io
 import itertools
 import os
@@ -16,12 +16,17 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
-from tqdm import tqdm
+_HOW_TO_INSTALL = "activate the virtual environment (source .venv/bin/activate), or have ./run.sh install one"
+# Each command imports this file first, so that it can say this in place of a traceback.
+if not all(map(importlib.util.find_spec, "torch numpy tiktoken tqdm filelock certifi".split())):
+    sys.exit(f"error: this Python lacks some of the packages in requirements.txt; {_HOW_TO_INSTALL}")
+
+from tqdm import tqdm  # noqa: E402
 
 T = TypeVar("T")
 
@@ -35,6 +40,8 @@ AS_IMPORTED = {path: path.read_bytes() for path in [*HERE.glob("*.py"), *HERE.gl
 # How CUDA, cuBLAS, MPS, torch's CPU allocator and Python say that the memory has run out.
 _NO_MEMORY = "out of memory|MemoryError|ALLOC_FAILED|Invalid buffer size|DefaultCPUAllocator|bad_alloc"
 
+owns_process = False  # a command does, but not a call from Python, nor IPython's %run
+
 
 class InputError(ValueError):
     """Something that the user can put right. The message names the cause and the remedy."""
@@ -45,13 +52,16 @@ class InputError(ValueError):
 # ---- Commands ----
 
 
-def run(main: Callable[[], object]) -> None:
-    """Run a script's main(). A user's mistake becomes one line and a non-zero exit, and a bug keeps its traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
-    for number in stop_signals():
-        signal.signal(number, lambda number, _: sys.exit(SIGNALLED + number))  # so that clean-up runs
+def as_command(main: Callable[[], object]) -> None:
+    """Call a script's main(). A user's mistake becomes one line and a non-zero exit, and a bug keeps its traceback."""
+    global owns_process
+    if owns_process := "IPython" not in sys.modules:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+            sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
+        for number in stop_signals():
+            signal.signal(number, lambda number, _: sys.exit(SIGNALLED + number))  # so that clean-up runs
+        os.environ.pop("MPLBACKEND", None)  # we only draw into files, and Jupyter's may not be installed here
     try:
         main()
     except BrokenPipeError:  # as in `sample.py | head`
@@ -60,14 +70,16 @@ def run(main: Callable[[], object]) -> None:
     except (InputError, OSError) as error:
         warn(f"error: {error}")
         sys.exit(getattr(error, "status", 1))
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}; " + ("restore extras/" if "extras" in str(error) else _HOW_TO_INSTALL))
     except Exception as error:
         if re.search(_NO_MEMORY, repr(error)):
             sys.exit(
                 "error: out of memory; close other programs, give a smaller --micro_batch_size or model for "
                 "training, or leave a full GPU with --device=cpu"
             )
-        if re.search("No module named .*extras", str(error)):
-            sys.exit("error: this needs extras/, which is missing; restore it, or see --help for what works without it")
+        if "CUDA error" in str(error):
+            sys.exit(f"error: {first_line(error)}. Check that no other run or program is sharing the GPU")
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):  # pages of the compiler's internals
             sys.exit(
                 f"error: compiling failed ({first_line(error)}); give --compile=False, which also shows the line of "
@@ -82,7 +94,7 @@ def main() -> None:
     parser.add_argument("command", choices=COMMANDS, type=lambda word: word.removesuffix(".py"))
     script = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[1]
-    run(importlib.import_module(f"layershuffle.{script}").main)
+    as_command(importlib.import_module(f"layershuffle.{script}").main)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -128,6 +140,19 @@ def our_modules() -> dict[str, ModuleType]:
     return found
 
 
+@contextlib.contextmanager
+def importable(modules: dict[str, ModuleType]) -> Iterator[None]:
+    """In here, importing one of these names gives that module."""
+    shadowed = {name: sys.modules[name] for name in modules if name in sys.modules}
+    sys.modules.update(modules)
+    try:
+        yield
+    finally:
+        for name in modules:
+            del sys.modules[name]
+        sys.modules.update(shadowed)
+
+
 def stop_signals() -> list[int]:
     """The signals that ask this process to stop. Under nohup, a hang-up is not one of them."""
     if threading.current_thread() is not threading.main_thread():  # no other thread may handle them
@@ -161,10 +186,9 @@ def warn(text: str) -> None:
 
 
 def progress(items: Iterable[T], what: str) -> Iterable[T]:
-    """Show a progress bar on standard error, once the loop has taken a few seconds."""
-    refresh_seconds = 0.2 if sys.stderr.isatty() else 3  # a log file keeps every refresh
+    """Show a progress bar if standard error is a terminal, once the loop has taken a few seconds."""
     layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
-    return tqdm(items, what, delay=3, mininterval=refresh_seconds, leave=False, bar_format=layout)
+    return tqdm(items, what, delay=3, disable=None, leave=False, bar_format=layout)
 
 
 def first_line(error: Exception) -> str:

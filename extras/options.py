@@ -49,7 +49,7 @@ class Config(settings.Config):
     def weight_count(self, vocab_size: int) -> int:
         return super().weight_count(vocab_size + self.bigrams + 2 * self.pointer)
 
-    def token_memory(self, vocab_size: int, depth: int) -> int:
+    def token_memory(self, vocab_size: int, depth: int, compact: bool) -> int:
         votes = 24 * self.block_size if self.pointer else 0
         attention_weights = 24 * depth * self.n_head * min(self.window, self.block_size)
-        return self.passes() * (super().token_memory(vocab_size, depth) + votes + attention_weights)
+        return self.passes() * (super().token_memory(vocab_size, depth, compact) + votes + attention_weights)

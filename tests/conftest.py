@@ -24,7 +24,7 @@ from model import GPT, GPTConfig
 ROOT = Path(__file__).resolve().parent.parent
 TINY = (
     "--dataset=toy --scale=cpu --device=cpu --dtype=float32 --compile=False --n_layer=3 --n_embd=16 --block_size=16 "
-    "--batch_size=4 --min_depth=1 --max_depth=6 --max_loops=2 --max_iters=12 --warmup_iters=2 --eval_interval=6 "
+    "--batch_size=4 --min_depth=1 --max_depth=6 --max_loops=2 --max_iters=12 --warmup_iters=1 --eval_interval=6 "
     "--log_interval=1 --spectral_start=2 --spectral_interval=2 --spectral_rate=0.2"
 ).split()
 # What the tuned recipe adds to the model.
@@ -36,6 +36,8 @@ program = "sandwich"
 def sandwich(cfg, rng): return [0, *[1, 2] * rng.integers(1, 4), 3]
 """
 
+GPUS_IN_SIGHT = dict(os.environ)  # for the one test that uses a GPU. The others must get the CPU from --device=auto.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"  # here and in subprocesses alike, since thread counts change rounding
@@ -58,6 +60,8 @@ def prose(lines, seed=0):
 def in_empty_folder(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
+    monkeypatch.setattr("settings._patched", set())
+    monkeypatch.setattr("system.owns_process", False)
     # These would take most of a tiny run's time.
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(journal.Journal, "draw_curves", lambda self: None)

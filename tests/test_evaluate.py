@@ -88,7 +88,7 @@ def test_files_are_evaluated_apart_and_python_agrees_with_the_command(run):
     loaded, text = load_run(run), "the otter sees 日本\x1b.\n"
     Path("a.txt").write_bytes(text.replace("\n", "\r\n").encode())
     Path("b.jsonl").write_text('{"id": "x1", "story": "a heron paints stones.\\n"}')
-    found = evaluated("--input a.txt b.jsonl run --order 2,0 --tokens")
+    found = evaluated("run --input a.txt b.jsonl --order 2,0 --tokens")
     texts = text, "a heron paints stones.\n\t\n"  # a record ends in the separator
     assert list(found["works"].values()) == approx([loaded.score(text, [2, 0]) for text in texts])
     words, bits = zip(*found["by_token"], strict=True)

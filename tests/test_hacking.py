@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from conftest import (
     ADDED,
     ROOT,
     TINY,
+    after_step,
     assert_same_run,
     copy_of_the_code,
     fit,
@@ -32,6 +34,7 @@ import evaluate
 import model
 import programs
 import sample
+import source
 import train
 from system import InputError
 
@@ -127,11 +130,44 @@ def test_every_new_parameter_is_trained_and_every_buffer_reaches_the_evaluated_m
             return super().trunk(self.batch_norm((x * self.gain).mT).mT, order)
 
     monkeypatch.setattr(model, "GPT", Edited)
-    first, *_, last = watch(lambda training: training.run.model.state_dict(), "--weight_decay=0")
+    first, *_, last = watch(lambda training: training.averaged_model.state_dict(), "--weight_decay=0")
     assert [name for name in last if last[name].equal(first[name])] == ["mask"]
     monkeypatch.setattr(model, "GPT", Edited.__base__)  # which those weights do not fit
     with pytest.raises(InputError, match="gain"):
         checkpoint.load_run("watched")
+
+
+@pytest.mark.parametrize("alpha", [0.5, torch.tensor(0.5)])
+def test_what_training_sets_on_the_model_is_evaluated_or_refused(monkeypatch, alpha):
+    class Edited(model.GPT):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("alpha", torch.ones(())) if torch.is_tensor(alpha) else setattr(self, "alpha", 1)
+
+        def trunk(self, x, order):
+            self.last_input = x  # this changes no output
+            return self.alpha * super().trunk(x, order) + 0.01
+
+    monkeypatch.setattr(model, "GPT", Edited)
+    after_step(monkeypatch, 1, lambda training: setattr(training.model, "alpha", alpha))
+    if torch.is_tensor(alpha):
+        assert load(fit("run", "--ema_decay=0") / "best.pt")["model"]["alpha"] == 0.5
+    else:
+        with pytest.raises(InputError, match="register_buffer"):
+            fit("run")
+        assert not Path("run/best.pt").exists()
+
+
+def test_the_model_needs_only_torch_and_numpy():
+    for name in "model.py", "spectral.py":
+        shutil.copy(ROOT / name, name)
+    code = "import model, sys; model.GPT(model.GPTConfig(spectral=True)); assert 'tiktoken' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_codes_hash_is_the_same_in_every_version_of_python():
+    code = b"for a, b in c:\n  def f(): return f'{a:{b}}{\"x\"!r}'\n"  # which ast.unparse and ast.dump vary on
+    assert source.digest(code) == "847dc362" != source.digest(code.replace(b"!r", b""))
 
 
 def test_a_new_term_is_logged_as_its_mean_over_micro_batches(monkeypatch):
@@ -263,13 +299,13 @@ assert "reload(train)" in refusal()
 importlib.reload(train)
 assert all("new" in train.run(*sys.argv[1:], pointer=pointer).log[0] for pointer in (0, 4))
 
-# Samplers that are in no file are told apart. A third argument that has a default is not the step.
+# Samplers that are in no file are told apart.
 import programs
 hashes = set()
 for block in 0, 1:
-    programs.sampler(lambda cfg, rng, depth=2: [block] * depth)
+    programs.sampler(lambda cfg, rng: [block] * 2)
     hashes.add(code_hash("--program=<lambda>"))
-assert len(hashes) == 2 and train.run(*sys.argv[1:], program="<lambda>").log[0]["depth"] == 2
+assert len(hashes) == 2
 
 # A sampler that a config file imports is found again.
 pathlib.Path("orders.py").write_text("import programs\\n@programs.sampler\\ndef two(cfg, rng): return [2, 0]")
@@ -288,6 +324,28 @@ assert "restart" in refusal()
 def test_after_an_edit_reloading_is_enough_and_stale_code_is_never_trained():
     copy_of_the_code("code")
     python(IN_A_NOTEBOOK, "--max_iters=1")
+
+
+IN_IPYTHON = """
+import pathlib, sys
+from IPython import InteractiveShell
+shell, script = InteractiveShell(), pathlib.Path("code/train.py")
+sys.path.insert(0, "code")
+original = script.read_text("utf-8")
+for name in "first", "second", "first":
+    script.write_text(original.replace("terms = {", f"terms = {{'{name}': 1, "), "utf-8")
+    shell.run_line_magic("run", f"{script} {' '.join(sys.argv[1:])} --pointer=4 --out_dir=run --overwrite")
+    assert name in pathlib.Path("run", "log.csv").read_text()
+import train
+assert train.run(*sys.argv[1:], pointer=4).log[0]["first"]
+"""
+
+
+@pytest.mark.slow
+def test_ipython_runs_the_script_again_and_again(monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(Path.cwd()))
+    copy_of_the_code("code")
+    python(IN_IPYTHON, "--max_iters=1")
 
 
 THE_POSTS_CONFIGS = """

@@ -151,7 +151,7 @@ def test_the_maps_slope_follows_the_density_within_its_limit():
 def test_degenerate_input_gives_no_nan_and_only_the_blocks_that_ran_are_refitted(zeroed):
     model, idx = random_model(n_embd=4, spectral=True), torch.randint(37, (4, 12))
     model.get_submodule(zeroed).weight.data.zero_()
-    spectral.update(model, idx, [0, 1, 0], Config(), 100)
+    spectral.update(model, idx, [0, 1, 0], 100)
     model(idx, idx)[1].backward()
     assert all(t.isfinite().all() for t in [*model.buffers(), *(p.grad for p in model.parameters())])
     assert not model.blocks[2].rescaler.band.any()

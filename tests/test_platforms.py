@@ -1,6 +1,8 @@
 """Devices, compiling, torchrun, Windows and the installed package. GPUs and Windows are simulated."""
 
+import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,15 +13,33 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch._dynamo
-from conftest import ADDED, ADDITIONS, ROOT, TINY, copy_of_the_code, fit, load, random_model, script, toy_text
+from commands import evaluated
+from conftest import (
+    ADDED,
+    ADDITIONS,
+    GPUS_IN_SIGHT,
+    ROOT,
+    TINY,
+    copy_of_the_code,
+    fit,
+    load,
+    random_model,
+    result,
+    script,
+    toy_text,
+)
 from test_hacking import NO_PICTURES, python
 from test_train import gradients, log, watch
 from torch.testing import assert_close
 
 import checkpoint
 import hardware
+import journal
 import model
 import system
+import train
+from dataset import Dataset
+from settings import Config
 from system import InputError
 
 pytestmark = pytest.mark.usefixtures("toy")
@@ -46,16 +66,85 @@ def test_precision_and_the_memory_budget_follow_the_device(monkeypatch):
         assert size / 5 < hardware.activation_budget(mps) < size
 
 
-def test_training_allows_tf32_and_evaluation_does_not(monkeypatch):
+@pytest.mark.parametrize("name, value", [("allow_tf32", False), ("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_training_allows_tf32_and_evaluation_does_not_whatever_the_caller_has_set(name, value):
     seen = set()
 
     def note(module, args):
         if isinstance(module, model.GPT):
             seen.add((module.training, torch.backends.cuda.matmul.allow_tf32))
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+    with torch.nn.modules.module.register_module_forward_pre_hook(note), hardware.tf32(False):  # which undoes this:
+        setattr(torch.backends.cuda.matmul, name, value)
         fit("run", "--max_iters=1")
-    assert seen == {(True, True), (False, False)} and not torch.backends.cuda.matmul.allow_tf32
+        assert seen == {(True, True), (False, False)} and getattr(torch.backends.cuda.matmul, name) == value
+
+
+def test_a_gpu_chooses_in_the_trainings_precision_and_reports_in_float32(monkeypatch):
+    def note(module, args):
+        seen.append(torch.is_autocast_enabled("cpu"))
+
+    training = train.Training(
+        Config(n_layer=1, block_size=16, device="cpu", dtype="bfloat16", compile=False), Dataset("toy")
+    )
+    training.device, seen = LooksLikeCuda("cpu"), []
+    monkeypatch.setattr(training, "describe", str)
+    log = journal.Journal(training)
+    training.averaged_model.register_forward_pre_hook(note)
+    log.measure()
+    assert seen and all(seen)
+    seen.clear()
+    log.final_scores(16, 16)
+    assert seen and not any(seen)
+
+
+@pytest.mark.parametrize("width, depth, measured_gb", [(320, 8, 4.6), (320, 32, 14.8), (224, 32, 10.6)])
+def test_the_memory_estimate_is_a_little_above_an_h100s_peak(width, depth, measured_gb):
+    assert 1.15 < 32 * 1024 * Config(n_embd=width).token_memory(2048, depth, True) / 1e9 / measured_gb < 1.4
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
+def test_the_commands_train_resume_evaluate_and_sample(device):
+    def command(*args):
+        env = GPUS_IN_SIGHT | {"MPLBACKEND": "module://absent"}  # as from Jupyter
+        return script(*args, f"--device={device}", env=env, check=True).stdout
+
+    probe = [sys.executable, "-c", f"import torch; torch.ones(1, device='{device}').sum().item()"]
+    if subprocess.run(probe, env=GPUS_IN_SIGHT, capture_output=True).returncode:
+        pytest.skip("there is no GPU that works")
+    command("train.py", *TINY, "--program=shuffle", "--dtype=auto", f"--compile={device == 'cuda'}", "--out_dir=run")
+    command("train.py", "--init_from=resume", "--out_dir=run", "--max_iters=18")
+    on_cpu = evaluated("run")["bpb"]
+    assert result("run")["val_bpb"] == pytest.approx(on_cpu, abs=1e-4) and log("run")[-1]["step"] == 18
+    assert json.loads(command("evaluate.py", "run", "--json"))["bpb"] == pytest.approx(on_cpu, abs=1e-4)
+    assert command("sample.py", "run", "--max_new_tokens=20").strip() and Path("run/curves.png").exists()
+
+
+def test_a_command_on_the_cpu_hides_the_gpus_and_a_hidden_one_is_not_chosen(monkeypatch):
+    monkeypatch.setattr("signal.signal", Mock())
+    monkeypatch.setattr("shutil.which", Mock())  # it finds nvidia-smi
+    monkeypatch.delitem(sys.modules, "IPython", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    system.as_command(lambda: hardware.pick_device("cpu"))
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1" and hardware.device_name("auto") != "cuda"
+
+
+def test_the_command_that_resumes_on_two_machines(monkeypatch):
+    for name, value in {"WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "first"}.items():
+        monkeypatch.setenv(name, value)
+    assert re.search("--nnodes=2 .*=first --nproc_per_node=4 ", journal.resume_command("run"))
+
+
+def test_a_space_in_torchs_path_is_named_when_compiling_fails(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError))
+    monkeypatch.setattr(torch, "__file__", "/my code/torch/__init__.py")
+    assert not hardware.compile_parts(None, torch.device("cpu")) and "space" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", system.COMMANDS)
+def test_outside_the_virtual_environment_a_command_says_how_to_get_in(command):
+    done = subprocess.run([sys.executable, "-S", ROOT / f"{command}.py"], capture_output=True, text=True)
+    assert done.returncode and re.fullmatch("error: .*activate.*\n", done.stderr)
 
 
 @pytest.mark.parametrize("flags", ["--attn_dropout=0.3", "--mlp_ratio=32 --spectral", f"{ADDED} --consistency=1"])
@@ -110,9 +199,9 @@ def test_running_out_of_memory_is_one_line_and_a_bug_keeps_its_traceback(monkeyp
     monkeypatch.setattr("signal.signal", Mock())
     for fail in lambda: torch.empty(2**59), lambda: bytearray(2**60), Mock(side_effect=RuntimeError("out of memory")):
         with pytest.raises(SystemExit, match="--micro_batch_size"):
-            system.run(fail)
+            system.as_command(fail)
     with pytest.raises(ZeroDivisionError):
-        system.run(lambda: 1 / 0)
+        system.as_command(lambda: 1 / 0)
 
 
 def test_on_windows_a_write_waits_for_a_held_file_and_commands_are_quoted_for_its_shell(monkeypatch):
@@ -149,7 +238,7 @@ def test_all_orders_share_a_few_graphs_and_match_the_eager_run(flags, tolerance)
 def test_a_failure_of_the_compiler_offers_to_do_without_it(monkeypatch):
     monkeypatch.setattr("signal.signal", Mock())
     with pytest.raises(SystemExit, match="--compile=False"):
-        system.run(lambda: torch.compile(lambda x: x + 1, backend=lambda graph, inputs: 1 / 0)(torch.ones(1)))
+        system.as_command(lambda: torch.compile(lambda x: x + 1, backend=lambda graph, inputs: 1 / 0)(torch.ones(1)))
 
 
 @pytest.mark.slow
@@ -206,7 +295,7 @@ import hardware
 blocks, rank = torch.nn.ParameterList(torch.ones(2) for _ in range(3)), hardware.rank()
 with hardware.training_on(torch.device("cpu")):
     blocks[rank].grad = torch.full((2,), rank + 1.0)
-    hardware.add_up(blocks, {})
+    hardware.add_up(list(blocks), {})
 torch.save([p.grad for p in blocks], f"rank{rank}.pt")
 """
 

@@ -1,5 +1,6 @@
 """A run's folder has one writer, spares the user's files, holds no training text, and says what was trained."""
 
+import errno
 import json
 import os
 import re
@@ -12,7 +13,6 @@ import time
 from pathlib import Path
 from unittest.mock import Mock
 
-import filelock
 import numpy as np
 import pytest
 import torch
@@ -45,14 +45,15 @@ def refused(cause, action, *args):
     assert contents(".") == before
 
 
-@pytest.mark.parametrize("locks_work", [True, False])
+@pytest.mark.parametrize("locks_work", [True, pytest.param(False, marks=posix)])
 def test_a_live_run_keeps_other_writers_out(run, monkeypatch, locks_work):
     def intrude(_):
         refused("in use", fit, "live", "--overwrite")
-        refused("in use", resume, "live")
+        refused("in use" if locks_work else "delete live/.in-use", resume, "live")
+        assert Path("live/.in-use").exists() != locks_work
 
     if not locks_work:
-        monkeypatch.setattr(filelock.FileLock, "acquire", Mock(side_effect=OSError("No locks available")))
+        monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(errno.ENOSYS, "not implemented")))
     after_step(monkeypatch, 7, intrude)
     assert_same_run(run, fit("live", SHUFFLE))
     assert not Path("live/.in-use").exists()
@@ -154,7 +155,7 @@ def test_resuming_with_no_steps_left_evaluates_the_last_one(step):
 
 @pytest.mark.parametrize("max_iters", [3, 4])
 def test_a_damaged_best_checkpoints_score_goes_with_it(monkeypatch, max_iters):
-    after_step(monkeypatch, 3, lambda training: training.run.model.wte.weight.data.zero_())
+    after_step(monkeypatch, 3, lambda training: training.averaged_model.wte.weight.data.zero_())
     before = result(fit("run", "--max_iters=3", "--eval_interval=2", "--warmup_iters=0"))["best_bpb"]
     Path("run/best.pt").write_text("mine")
     assert before < result(resume("run", f"--max_iters={max_iters}"))["best_bpb"] == log("run")[-1]["val_bpb"]
@@ -196,7 +197,21 @@ def test_a_terminal_gets_a_bar_with_the_speed_and_the_run_ends_with_a_sample(mon
     monkeypatch.setattr("journal.SHOWN_TOKENS", 9)
     sample = train.run(*TINY, max_iters=2).generate(seed=0, max_new_tokens=9).strip()
     shown, bar = capsys.readouterr()
-    assert system.printable(sample) in shown and re.search("100%.*tokens/s", bar)
+    assert system.printable(sample) in shown and re.search("100%.*tokens/s.*left", bar)
+    assert max(map(len, re.findall(r"\| step[^\r]*left", bar))) < 65 and "bpb at step 2" in shown
+
+
+def test_a_huge_max_iters_just_starts_and_any_failure_names_the_command_that_resumes(monkeypatch, capsys):
+    after_step(monkeypatch, 7, Mock(side_effect=RuntimeError("CUDA error: unspecified launch failure")))
+    monkeypatch.setattr("signal.signal", Mock())
+    with pytest.raises(SystemExit, match="launch failure.*sharing"):
+        system.as_command(lambda: fit("run", f"--max_iters={10**20}"))
+    assert "--init_from=resume --out_dir=run" in capsys.readouterr().out and load("run/ckpt.pt")["step"] == 6
+
+
+def test_a_picture_that_cannot_be_drawn_costs_no_result(monkeypatch):
+    monkeypatch.setattr("journal.Journal.draw_curves", Mock(side_effect=ValueError))
+    assert result(fit("run", "--max_iters=1"))
 
 
 # ---- Signals and full disks ----

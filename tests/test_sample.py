@@ -75,7 +75,7 @@ def test_threads_get_the_samples_that_they_would_get_alone(toy, additions):
 )
 def test_a_model_that_knows_one_text_goes_on_with_it(run, toy, monkeypatch, text, arguments, expected):
     logits = 30 * torch.eye(280)[toy.tokenizer.encode(text).tolist()]
-    opening = load_run(run).facts["opening"]
+    opening = load_run(run).facts.opening
     monkeypatch.setattr(GPT, "predict", lambda self, x, idx: logits[(idx != opening).cumsum(1) % len(logits)])
     assert output(sample, "run --temperature 0 " + arguments) == expected + "\n"
 

@@ -16,6 +16,7 @@ import settings
 import train
 from dataset import Dataset
 from extras.options import Config
+from model import GPT, MLP
 from system import InputError
 
 
@@ -82,6 +83,7 @@ MISTAKES = {
     "--min_depth=7": "max_depth",
     "--dtype=int8": "dtype",
     "--program=shufle": "shufle.*shuffle",
+    "--warmup_iters=13": "warmup_iters.*12 steps",
     "--scale=big": "scale",
     "--dropuot=0.1": "'dropout'",
     "--dropout=1": "below 1",
@@ -107,6 +109,7 @@ MISTAKES = {
     "--program=loop --max_loops=9000": "at most",
     # A config file's third line.
     "mine.py|weight_decy = 1": "mine.py(?s:.*)'weight_decay'",
+    "mine.py --program=<lambda>|import programs; programs.sampler(lambda cfg, rng, t=0: [0])": "step; rename t",
     "mine.py|n_layer = = 2": "mine.py.*line 3",
     "mine.py|import json; json.loads('{')": "mine.py.*line 3",
     "mine.py|import train; train.lr_factor = None": "lr_factor.*edit",
@@ -116,12 +119,17 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_is_named_before_anything_is_written(toy, mistake):
+def test_a_mistake_is_named_before_anything_is_written(toy, monkeypatch, mistake):
+    for owner, name in (train, "lr_factor"), (MLP, "forward"), (GPT, "extra_repr"):  # so that they are put back
+        monkeypatch.setattr(owner, name, getattr(owner, name))
     args, _, line = mistake.partition("|")
     Path("mine.py").write_text(f"dropout = 0.1\n\n{line}\n")
     with pytest.raises(InputError, match=MISTAKES[mistake]):
         train.main(TINY + args.split())
-    assert not Path("runs").exists() and train.lr_factor  # a patch has been undone
+    assert not Path("runs").exists()
+    if "edit" in MISTAKES[mistake]:  # the patch is still in place, so no later run may start either
+        with pytest.raises(InputError, match="restart"):
+            train.main(TINY)
 
 
 def test_a_config_file_sees_the_sizes_of_the_final_dataset(toy, monkeypatch):

@@ -108,10 +108,10 @@ def test_the_schedule_the_average_and_the_logged_norm_follow_their_formulas():
         groups = [group for optimizer in training.optimizers for group in optimizer.param_groups]
         assert groups[1]["betas"] == (0.5, 0.7)
         rates = [group["lr"] for group in groups]
-        return rates, training.model.wte.weight, training.run.model.wte.weight, gradients(training).norm().item()
+        return rates, training.model.wte.weight, training.averaged_model.wte.weight, gradients(training).norm().item()
 
     rates, live, average, norms = zip(
-        *watch(look, "--ema_decay=0.3 --beta1=0.5 --beta2=0.7 --grad_clip=0"), strict=True
+        *watch(look, "--warmup_iters=2 --ema_decay=0.3 --beta1=0.5 --beta2=0.7 --grad_clip=0"), strict=True
     )
     factors = np.r_[0.5, 1, 0.05 + 0.95 * np.cos(np.arange(4) * np.pi / 8) ** 2]
     assert_close(np.array(rates), np.outer(factors, [0.005, 0.006, 0.006]))

@@ -66,16 +66,11 @@ class Evaluation(evaluate.Evaluation):
         return result
 
 
-def _is_run(path: Path) -> bool:
-    file = checkpoint.locate(path)
-    return file.suffix == ".pt" and file.is_file()
-
-
 def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     """`parser` has the core's flags."""
     parser.description += __doc__.partition("\n\n")[2]  # type: ignore[operator]
     parser.add_argument(
-        "--input", type=Path, nargs="+", default=[], metavar="PATH", help="files or folders to evaluate"
+        "--input", type=Path, nargs="+", default=[], metavar="PATH", help="files or folders to evaluate; put RUN first"
     )
     reading.add_flags(parser)
     parser.add_argument(
@@ -86,8 +81,6 @@ def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     view.add_argument("--tokens", action="store_true", help="show the text, with each token's bits")
     args = parser.parse_intermixed_args(argv)
 
-    args.runs += filter(_is_run, args.input[1:])  # as in --input FILE RUN
-    args.input = [path for path in args.input if path not in args.runs]
     several = args.runs[1:] or args.input[1:] or (args.order or [])[1:]
     if args.explain and (several or args.adapt or args.programs or args.stride or args.context):
         raise InputError("--explain takes one run, text and order, without --adapt, --programs, --stride or --context")

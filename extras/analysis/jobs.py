@@ -26,10 +26,11 @@ import system
 from extras.analysis import records, speed
 from extras.analysis.records import Record
 from extras.analysis.report import ENSEMBLE_OF
+from extras.launch import Launch
 from extras.options import Config
 from extras.recipe.minutes import left_to_the_clock
-from extras.training import Training
 from journal import DEADLINE
+from launch import Request
 from system import InputError, say
 
 _LONGEST_TAG = 120  # characters; a row's name has to fit in a file's name
@@ -44,7 +45,8 @@ class Job:
         flags = settings.convert(Config, flags, "the flags")
         for name in flags.keys() & {"seed", *Config.PLACE}:
             raise InputError(f"reproduce.py sets {name} itself; see --seeds and --out")
-        self.cfg, _, self.notes = Training.configure(self.files, flags | {"seed": seed})
+        launch = Launch(Request(self.files, flags | {"seed": seed}))
+        self.cfg, self.notes = launch.cfg, launch.notes
         cfg = self.cfg
         cfg.check()
         programs.candidates(cfg)  # tries the sampler

@@ -31,16 +31,16 @@ def probe(run: Run, own: Order, text: str | None, split: str) -> dict[str, Any]:
     cfg, rng = run.cfg, np.random.default_rng(0)
     tokens = spread(run.tokens(split) if text is None else run.to_evaluate(text), SAMPLE)
     counted = tokens if text is None else tokens[1:]  # as in Run.score
-    ensemble = run.facts["draws"][:ENSEMBLE]
+    ensemble = run.facts.draws[:ENSEMBLE]
     if len(set(map(tuple, ensemble))) < 2:  # one order is no ensemble
         ensemble = []
-    depths = {int(row["depth"]) for row in run.log if "depth" in row} | set(map(len, run.facts["draws"]))
-    if cfg.program in OUR_PROGRAMS and not run.facts["own_sampler"]:
+    depths = {int(row["depth"]) for row in run.log if "depth" in row} | set(map(len, run.facts.draws))
+    if cfg.program in OUR_PROGRAMS and not run.facts.own_sampler:
         depths.update(programs.depths(cfg))
         # No deeper than it trained, since an edited model may have parameters for each place in the order.
         by_depth = programs.looped(cfg, max(depths))
     else:  # a sampler of the user's may never loop all of the blocks, so take one of its own orders of each depth
-        sampled = sorted({len(order): order for order in run.facts["draws"] or [own]}.values(), key=len)
+        sampled = sorted({len(order): order for order in run.facts.draws or [own]}.values(), key=len)
         by_depth = sampled[:: -math.ceil(len(sampled) / MOST_DEPTHS)][::-1]
     permuted = [rng.permutation(own).tolist() for _ in range(REARRANGEMENTS)]
     left_out = [[i for i in own if i != block] for block in range(cfg.n_layer)]

@@ -207,9 +207,8 @@ def _draw(ax: "Axes", series: Series) -> None:
     """Each series' mean over seeds, in a band from the lowest seed to the highest."""
     for number, (name, points) in enumerate(series):
         x, scores = list(points), points.values()
-        label = " " + system.printable(name).replace(
-            "$", r"\$"
-        )  # to matplotlib, $ is a formula, and a first _ hides it
+        # To matplotlib, $ begins a formula, and a label that begins with _ is hidden.
+        label = " " + system.printable(name).replace("$", r"\$")
         style = ".-" if number < 10 else "x--"  # there are ten colours
         ax.plot(x, list(map(np.mean, scores)), style, color=f"C{number}", label=label)
         ax.fill_between(x, list(map(min, scores)), list(map(max, scores)), color=f"C{number}", alpha=0.2, lw=0)

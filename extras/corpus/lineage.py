@@ -78,7 +78,7 @@ def history(*checkpoints: tuple[Stored, Path]) -> tuple[seen.Hashes, bool]:
 
 def report_overlap(runs: list[Run], texts: dict[str, str]) -> float | None:
     """Say how much of these texts the runs trained on. Returns that share, or None if it is not known."""
-    known, is_whole = history(*((run.facts, run.path) for run in runs))
+    known, is_whole = history(*((vars(run.facts), run.path) for run in runs))
     share = seen.share(known, list(texts.items()))
     if share or is_whole:
         caveat = ", so this score is better than it would be on new text" if share > 0.1 else ""

@@ -1,11 +1,14 @@
 """Fit a run into --minutes: time this machine, and plan the steps."""
 
+from __future__ import annotations
+
 import bisect
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -14,12 +17,16 @@ import evaluate
 import hardware
 import prepare
 import programs
-import train
 from dataset import Dataset
 from extras.analysis.speed import clock, step_flops
 from extras.options import Config
+from launch import refuse_misfit
 from settings import Values, resolve
 from system import InputError, say
+
+if TYPE_CHECKING:
+    from extras.launch import Journal, Launch
+    from train import Training
 
 # Shares of the minutes: for the speed probe, for timing the real model's steps, and for evaluations during training.
 _PROBE_SHARE, _TIMING_SHARE, _EVALUATION_SHARE = 0.004, 0.03, 0.05
@@ -51,24 +58,28 @@ def left_to_the_clock(cfg: Config, files: list[Path], flags: Values) -> list[str
     return timed + ([] if sized == ["speed"] else sized)
 
 
-def plan(kind: Any, cfg: Config, files: list[Path], flags: Values, began: float, measure_speed: bool) -> Config:
-    """The config, with the steps that fill the time left. The trainings of this kind that it times are thrown away."""
-    budget_seconds, data = 60 * cfg.minutes, Dataset(cfg.dataset)
+def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
+    """The config, with the steps that fill the time left. The trainings that it times are thrown away."""
+    cfg, flags, began = launched.cfg, launched.request.flags, launched.request.began["seconds"]
+    budget_seconds = 60 * cfg.minutes
+    refuse_misfit(cfg, data)
     chosen: Values = {}
     if measure_speed:  # time the model that the files ask for without it, and then ask them again
         say("measuring this machine's speed, to size the model")
-        chosen["speed"] = _as_on_rank_0(_speed(kind(replace(cfg, compile=False), data), _PROBE_SHARE * budget_seconds))
-        cfg = kind.configure(files, flags | _settled(cfg) | chosen)[0]
+        speed = _speed(launched, replace(cfg, compile=False), data, _PROBE_SHARE * budget_seconds)
+        chosen["speed"] = _as_on_rank_0(speed)
+        launched.configure(flags | _settled(cfg) | chosen)
+        cfg = launched.cfg
         cfg.check()
     if "compile" not in flags and cfg.minutes < _COMPILING_PAYS_MINUTES:
         cfg.compile = False
     chosen["compile"] = cfg.compile
 
-    training = kind(cfg, data)
-    log = training.Journal(training)
+    training = launched.kind(cfg, data)
+    log = launched.journal_class(training)
     say(f"timing a few steps and an evaluation, to fit the run into {cfg.minutes:g} minutes")
-    step_seconds = _step_seconds(training, _TIMING_SHARE * budget_seconds)
-    eval_seconds, final_seconds = _evaluation_seconds(training, log)
+    step_seconds = _step_seconds(training, launched.fit, _TIMING_SHARE * budget_seconds)
+    eval_seconds, final_seconds = _evaluation_seconds(log)
     left_seconds = budget_seconds - (time.perf_counter() - began) - final_seconds - _UNTIMED_SECONDS
     affordable = int(_EVALUATION_SHARE * budget_seconds / eval_seconds)
     intervals = max(1, min(cfg.max_iters // cfg.eval_interval, affordable))
@@ -81,7 +92,9 @@ def plan(kind: Any, cfg: Config, files: list[Path], flags: Values, began: float,
         return {"max_iters": steps} | {name: getattr(cfg, name) if name in flags else scaled[name] for name in scaled}
 
     def seconds(steps: int) -> float:
-        return steps * step_seconds + len(log.schedule(replace(cfg, **schedule(steps)))) * eval_seconds
+        planned = replace(cfg, **schedule(steps))
+        early = [step for step in log.early_evaluations(planned) if step % planned.eval_interval]
+        return steps * step_seconds + (math.ceil(steps / planned.eval_interval) + len(early)) * eval_seconds
 
     most_steps = int(budget_seconds / step_seconds)
     if cfg.max_epochs:
@@ -97,30 +110,32 @@ def plan(kind: Any, cfg: Config, files: list[Path], flags: Values, began: float,
     return replace(cfg, **chosen)
 
 
-def _speed(eager: train.Training, seconds: float) -> float:
+def _speed(launched: Launch, eager: Config, data: Dataset, seconds: float) -> float:
     """GFLOP/s, to the nearest factor of 1.26, so that a little noise does not change the model."""
-    gflops = step_flops(eager.cfg, eager.data.tokenizer.vocab_size) / 1e9 / _step_seconds(eager, seconds)
+    step_seconds = _step_seconds(launched.kind(eager, data), launched.fit, seconds)
+    gflops = step_flops(eager, data.tokenizer.vocab_size) / 1e9 / step_seconds
     return float(f"{10 ** round(math.log10(gflops), 1):.2g}")
 
 
-def _step_seconds(training: train.Training, seconds: float) -> float:
+def _step_seconds(training: Training, fit: Callable[..., None], seconds: float) -> float:
     """The mean time of a step, measured over about that many seconds."""
-    train.fit(training, 1)  # this one compiles
-    began, training.stats["block_passes"] = clock(training.device), 0
+    fit(training, 1)  # this one compiles
+    began, training.stats.block_passes = clock(training.device), 0
     while training.steps == 1 or hardware.on_any_rank(clock(training.device) - began < seconds, training.device):
-        train.fit(training, training.steps + 1)
+        fit(training, training.steps + 1)
     steps = training.steps - 1
-    timed_depth = training.stats["block_passes"] / steps / training.cfg.passes()
+    timed_depth = training.stats.block_passes / steps / cast(Config, training.cfg).passes()
     # These few orders may be deeper or shallower than the run's. The head costs about as much as one block.
     correction = (np.mean(programs.depths(training.cfg)) + 1) / (timed_depth + 1)
     return float((clock(training.device) - began) / steps * correction)
 
 
-def _evaluation_seconds(training: Any, log: Any) -> tuple[float, float]:
+def _evaluation_seconds(log: Journal) -> tuple[float, float]:
     """The time of one evaluation during training, and of all that happens outside the training loop."""
-    run, val = training.run, training.data.tokens("val")
+    run, data = log.run, log.training.data
+    val = data.tokens("val")
     times = [time.perf_counter()]
-    training.count_ngram()
+    log.count_ngram()
     times.append(time.perf_counter())
     log.measure()
     times.append(time.perf_counter())
@@ -131,7 +146,7 @@ def _evaluation_seconds(training: Any, log: Any) -> tuple[float, float]:
 
     order_seconds = eval_seconds / len(log.looped + log.sampled)
     result_seconds = part_seconds * len(val) / len(part) + order_seconds  # the sample of train takes about the latter
-    if run.cfg.block_size >= evaluate.POST_CONTEXT and prepare.is_the_posts_text(training.data):
+    if run.cfg.block_size >= evaluate.POST_CONTEXT and prepare.is_the_posts_text(data):
         result_seconds += order_seconds * len(val) / (len(log.val) + len(log.train))
-    parent_seconds = 2 * counting_seconds + result_seconds + 2 * eval_seconds if training.is_fine_tuning() else 0
+    parent_seconds = 2 * counting_seconds + result_seconds + 2 * eval_seconds if log.is_fine_tuning() else 0
     return eval_seconds, 2 * counting_seconds + result_seconds + parent_seconds

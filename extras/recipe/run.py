@@ -1,6 +1,5 @@
 """A run of the tuned recipe: the core's Run, with the recipe's model, its n-gram and its long context."""
 
-import copy
 import importlib
 from pathlib import Path
 from typing import Any
@@ -11,22 +10,27 @@ import checkpoint
 import evaluate
 import model as core
 from checkpoint import Run, Stored
+from dataset import Tokenizer
 from evaluate import Bits, Predictions, Span
 from extras import options
 from extras.recipe import additions, gpt, ngram, reuse
 from programs import Order
 from sample import Predictor
+from settings import Config
 from system import say, warn
 
 
 class RecipeRun(Run):
-    Config = options.Config
+    schema = options.Config
+    cfg: options.Config
+    model: gpt.RecipeGPT
 
-    def build_model(self, config: Any) -> Any:
+    @staticmethod
+    def build_model(cfg: Config, tokenizer: Tokenizer) -> core.GPT:
         if gpt.GPT is not core.GPT:  # model.py has been reloaded, so what builds on it must be too
             importlib.reload(additions)
             importlib.reload(gpt)
-        return gpt.RecipeGPT(config, self.tokenizer.by_id)
+        return gpt.RecipeGPT(checkpoint.model_config(cfg, tokenizer), tokenizer.by_id)
 
     def count_ngram(self, texts: list[Stored], roots: list[Path], name: Path) -> None:
         if self.cfg.ngram:
@@ -37,16 +41,14 @@ class RecipeRun(Run):
         self.count_ngram(state["texts"], checkpoint.data_roots(path, state), path)
         super().load(state, path)
 
-    def fixed_losses(self, order: Order) -> list[float]:
+    def fixed_losses(self, order: Order) -> np.ndarray:
         """Of the net alone, since a checkpoint may be used without its n-gram."""
-        net = copy.copy(self)
-        net.model = self.model.giving("net")
-        return Run.fixed_losses(net, order)
+        return evaluate.fixed_losses(self.model.giving("net"), order)
 
     def check_gap(self, state: Stored) -> float:
         if state["format_version"] > 1:
             return super().check_gap(state)
-        return np.abs(np.subtract(super().fixed_losses(state["check_order"]), state["check"])).max()  # with the n-gram
+        return np.abs(super().fixed_losses(state["check_order"]) - state["check"]).max()  # with the n-gram
 
     def stride(self, context: int | None = None) -> int:
         return super().stride(context or self.cfg.eval_context)
