@@ -360,7 +360,7 @@ def resolve(
     if not saved and "warmup_iters" not in flags and cfg.warmup_iters > cfg.max_iters / 2:
         notes["warmup_iters"] = (
             f"{cfg.warmup_iters} steps of warm-up would be over half of this run, so it takes a tenth; "
-            f"to keep them, add --warmup_iters={cfg.warmup_iters}"
+            "for another length, give --warmup_iters"
         )
         cfg.warmup_iters = cfg.max_iters // 10
     return cfg, notes
