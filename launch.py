@@ -70,9 +70,9 @@ class Launch:
         self.saved: Stored = {}  # the checkpoint that the run starts from, if any
         self.configure(request.flags)
 
-    def carry_out(self, kind: type[Training], fit: Callable[..., None]) -> Path:
-        """Build or resume a training of this kind, and fit it to its end. Returns the run's folder."""
-        self.kind, self.fit, files = kind, fit, self.request.files
+    def carry_out(self, training_class: type[Training], fit: Callable[..., None]) -> Path:
+        """Build or resume a training of this class, and fit it to its end. Returns the run's folder."""
+        self.training_class, self.fit, files = training_class, fit, self.request.files
         self.cfg.check()
         programs.candidates(self.cfg)  # tries the sampler and eval_order, before anything is downloaded or written
         device = hardware.pick_device(self.cfg.device)
@@ -165,7 +165,7 @@ class Launch:
                 f"--warmup_iters={cfg.warmup_iters} is longer than the run's {cfg.max_iters} steps; lower it"
             )
         refuse_misfit(cfg, data)
-        return self.journal_class(self.kind(cfg, data))
+        return self.journal_class(self.training_class(cfg, data))
 
     def resume(self) -> Journal:
         cfg, saved, path = self.cfg, self.saved, Path(self.cfg.out_dir, "ckpt.pt")

@@ -1,10 +1,11 @@
-"""The post's GPT: a small transformer whose blocks run in any order.
+"""The GPT of the post "Layer shuffling as regularization": a small transformer whose blocks run in any order.
 
     logits, loss = GPT(GPTConfig())(idx, targets, order=[3, 0, 0, 7])
 
 Pre-norm RMSNorm, rotary positions, QK-norm, a ReLU-squared MLP, no biases, tied embeddings and soft-capped logits.
 Shapes are B windows of T tokens, at width C. Training, evaluation and sampling all call GPT.forward, so an edit
 to this file reaches all of them. This file and spectral.py need only torch and NumPy.
+The functions dropout, soft_cap and attend, at the end, are the standard operations.
 """
 
 import math
@@ -29,7 +30,7 @@ SOURCE_AT_IMPORT = Path(__file__).read_bytes()  # so that training from a notebo
 @dataclass
 class GPTConfig:
     vocab_size: int = 2048
-    block_size: int = 1024
+    block_size: int = 1024  # the context, in tokens
     n_layer: int = 8
     n_head: int = 5
     n_embd: int = 320
@@ -37,6 +38,8 @@ class GPTConfig:
     shared_mlp: bool = False
     dropout: float = 0.3
     attn_dropout: float = 0.3
+    # The post's other idea, which has nothing to do with the order: a layer that warps each MLP's input, so that its
+    # function is smoother to learn. See spectral.py.
     spectral: bool = False
     spectral_directions: int = 10
     spectral_bins: int = 64
@@ -53,7 +56,7 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.order: Sequence[int] = range(config.n_layer)  # if a call names none; a loaded run sets its own
+        self.order: Sequence[int] = range(config.n_layer)  # if a call names none; loading sets the best on val
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         nn.init.normal_(self.wte.weight, std=0.02)
         shared = MLP(config) if config.shared_mlp else None

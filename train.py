@@ -1,11 +1,11 @@
-"""Train a GPT whose blocks run in a new order each step.
+"""Train a GPT whose blocks run in a new order each step, as in the post "Layer shuffling as regularization".
 
     python train.py config/shuffle.py
     python train.py config/shuffle.py --max_depth=16 --seed=2
     python train.py --init_from=resume --out_dir=RUN
     torchrun --nproc_per_node=4 train.py config/shuffle.py
 
-Later values win: the defaults, then the scale (config/cpu.py), then config files, then flags.
+Later values win: the defaults, then the small size of config/cpu.py (without CUDA), then config files, then flags.
 """
 
 import copy
@@ -33,7 +33,9 @@ from journal import Journal
 from programs import Order  # a list of block indices
 from settings import Config
 
-BATCHES, ORDERS, DROPOUT = range(3)  # a step's random streams
+BATCHES, ORDERS, DROPOUT = range(3)  # a step's random streams; see stream()
+
+# First comes the loop, then the loss, the optimizers and the schedule, and then Training, which builds the model.
 
 
 @hardware.tf32(True)
@@ -42,10 +44,11 @@ def fit(training: "Training", until: int, journal: Journal | None = None) -> Non
     cfg, model, device, scaler = training.cfg, training.model, training.device, training.scaler
     rank, ranks = hardware.rank(), hardware.world_size()  # 0 and 1, except under torchrun
     for step in range(training.steps, until):
-        batch = training.batch(step)  # (batch_size, block_size + 1) tokens
+        batch = training.batch(step)  # (batch_size, block_size + 1): a window of the text in each row
 
         # The post's idea: each step runs the blocks in an order of its own. Shuffling picks 4 to 32 of the 8 blocks
         # with replacement, such as [3, 0, 0, 7]; looping repeats 0..7 one to four times; the baseline runs it once.
+        # The post calls an order a program.
         order = programs.draw(cfg, stream(cfg, ORDERS, step), step)
 
         # Forward and backward, over as many windows at a time as fit in memory.
@@ -75,12 +78,13 @@ def fit(training: "Training", until: int, journal: Journal | None = None) -> Non
         scaler.update()
         means |= {"depth": len(order), "lr": cfg.learning_rate * lr_factor(cfg, step), "grad_norm": norm}
         if cfg.spectral and step % cfg.spectral_interval == 0:
-            spectral.update(model, batch[:, :-1], order, step)  # refit the neuron-switch rescalers
+            spectral.update(model, batch[:, :-1], order, step)  # the optional rescalers are fitted, and not trained
             hardware.share_buffers(model.blocks)
-        training.average(decay=min(cfg.ema_decay, (1 + step) / (10 + step)))
+        training.average(decay=min(cfg.ema_decay, (1 + step) / (10 + step)))  # update the weights' moving average
         training.count_step(order)
 
-        # Now and then, evaluate the averaged model on held-out text, in bits per byte. The best so far is best.pt.
+        # Now and then, evaluate the averaged model on held-out text, in bits per byte (evaluate.token_bits). It is
+        # tried in a few fixed orders, such as 0..7 looped. The best so far is saved as best.pt, with its order.
         stopping = training.told_to_stop()  # as by Ctrl-C
         if journal:
             scores = journal.evaluate() if journal.evaluates_after(training.steps) else {}
@@ -90,7 +94,7 @@ def fit(training: "Training", until: int, journal: Journal | None = None) -> Non
 
 
 def losses(model: gpt.GPT, idx: Tensor, targets: Tensor, order: Order, cfg: Config, step: int) -> dict[str, Tensor]:
-    """Training minimizes "loss". Any other term returned here becomes a column of log.csv."""
+    """Edit this to change the loss. Training minimizes "loss", and any other term becomes a column of log.csv."""
     logits, loss = model(idx, targets, order)
     terms = {"loss": loss}
     return terms
@@ -168,7 +172,7 @@ class Training:
     # ---- The parts of a step ----
 
     def windows(self, step: int) -> np.ndarray:
-        """Every rank draws the same ones."""
+        """The step's batch, from random places in the text. Every rank draws the same one."""
         cfg = self.cfg
         return dataset.random_windows(self.tokens, cfg.block_size + 1, cfg.batch_size, stream(cfg, BATCHES, step))
 
@@ -186,7 +190,7 @@ class Training:
         """Buffers, such as the rescaler's maps, are averaged with the weights, so that the two still fit each other."""
         averaged: list[Tensor] = [*self.averaged_parameters]
         live: list[Tensor] = [*self.parameters]
-        for name, buffer in self.model.named_buffers():  # an edit may have assigned a new tensor to one
+        for name, buffer in self.model.named_buffers():  # read anew, in case one has been replaced
             twin, is_averaged = self.averaged_buffers[name]
             if is_averaged:
                 averaged.append(twin)
@@ -209,8 +213,8 @@ class Training:
         optimizers = []
         for optimizer, as_made in zip(self.optimizers, self.groups_as_made, strict=True):
             saved = optimizer.state_dict()
-            # A group holds settings, which come from the config again, so that a flag can change them. Whatever
-            # the optimizer itself has changed or added there is state, such as the step size of an adaptive one.
+            # Of a group, save only the values that have changed since it was made, such as an adaptive step size.
+            # The rest come from the config again, so that a flag can change them.
             groups = [
                 {key: value for key, value in group.items() if torch.is_tensor(value) or value != made.get(key)}
                 for group, made in zip(saved["param_groups"], as_made, strict=True)
@@ -249,10 +253,11 @@ def pick_training(beyond_the_post: bool) -> type[Training]:
 
 
 def train(files: list[Path], flags: settings.Values) -> Path:
-    """Configure a training, build it or resume it, and fit it to its end. Returns the run's folder."""
+    """Train a run to its end. Returns the run's folder."""
     with launch.Request(files, flags) as request:
-        kind = pick_training(request.goes_beyond_the_post())
-        return kind.launch_class(request).carry_out(kind, fit)
+        training_class = pick_training(request.goes_beyond_the_post())
+        # This builds the Training and its Journal, restores them if the run is being resumed, and calls fit().
+        return training_class.launch_class(request).carry_out(training_class, fit)
 
 
 def run(*args: str | Path, **options: Any) -> checkpoint.Run:

@@ -75,7 +75,7 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
         cfg.compile = False
     chosen["compile"] = cfg.compile
 
-    training = launched.kind(cfg, data)
+    training = launched.training_class(cfg, data)
     log = launched.journal_class(training)
     say(f"timing a few steps and an evaluation, to fit the run into {cfg.minutes:g} minutes")
     step_seconds = _step_seconds(training, launched.fit, _TIMING_SHARE * budget_seconds)
@@ -112,7 +112,7 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
 
 def _speed(launched: Launch, eager: Config, data: Dataset, seconds: float) -> float:
     """GFLOP/s, to the nearest factor of 1.26, so that a little noise does not change the model."""
-    step_seconds = _step_seconds(launched.kind(eager, data), launched.fit, seconds)
+    step_seconds = _step_seconds(launched.training_class(eager, data), launched.fit, seconds)
     gflops = step_flops(eager, data.tokenizer.vocab_size) / 1e9 / step_seconds
     return float(f"{10 ** round(math.log10(gflops), 1):.2g}")
 
