@@ -121,8 +121,6 @@ class Journal:
         self.stats.commit, self.stats.hardware = self.run.facts.commit, training.describe()
         self.as_built = copy.deepcopy(training.averaged_model)
         self.looped, self.sampled = programs.candidates(self.cfg)
-        # Half precision is twice as fast on a GPU, and close enough to choose by. Reported scores are in float32.
-        self.choosing_dtype = training.dtype if training.device.type == "cuda" else "float32"
         self.early_steps = self.early_evaluations(self.cfg)
         self.columns = _COLUMNS
         self.unwritten = True  # log.csv has to be written whole, and not just added to
@@ -250,6 +248,10 @@ class Journal:
         """The stride and context of evaluations during training. These are the cheapest."""
         return self.cfg.block_size, self.cfg.block_size
 
+    def choosing_dtype(self) -> str:
+        """Half precision is twice as fast on a GPU, and close enough to choose by. Reported scores are in float32."""
+        return self.training.dtype if self.training.device.type == "cuda" else "float32"
+
     def scores(self, split: str, tokens: np.ndarray, order: Order, stride: int, context: int) -> Stored:
         return evaluate.summary(split, self.run.bits(tokens, order, stride, context), tokens, self.run.tokenizer)
 
@@ -262,7 +264,7 @@ class Journal:
     def measure(self) -> Row:
         """Evaluate each candidate order on val. The best becomes the run's order, and gives val_bpb and train_bpb."""
         orders = self.looped + self.sampled
-        with hardware.autocast(self.run.device, self.choosing_dtype):
+        with hardware.autocast(self.run.device, self.choosing_dtype()):
             scores = [self.scores("val", self.val, order, *self.window(order)) for order in orders]
             by_order = [score["val_bpb"] for score in scores]
             best = np.argmin(by_order)
@@ -273,14 +275,16 @@ class Journal:
 
     def refuse_unsaved_state(self) -> None:
         """Only parameters and buffers reach the averaged model and the checkpoint, so they must be all that counts."""
-        live, order = self.training.model, self.run.order
+        live, order, length = self.training.model, self.run.order, self.cfg.block_size
+        modes = {module: module.training for module in live.modules()}  # an edit may have frozen some
         self.as_built.load_state_dict(live.state_dict())
         with torch.compiler.set_stance("force_eager"):
-            gaps = evaluate.fixed_losses(live.eval(), order) - evaluate.fixed_losses(self.as_built, order)
-        live.train()
-        if np.abs(gaps).max() > _ROUNDING_NATS:
+            losses = [evaluate.fixed_losses(model.eval(), order, length) for model in (live, self.as_built)]
+        for module, mode in modes.items():
+            module.training = mode
+        if np.abs(losses[0] - losses[1]).max() > _ROUNDING_NATS:
             raise InputError(
-                "training has changed the model's outputs through something that is neither a parameter nor a buffer, "
+                "training has changed the model's outputs through something that is not in its state_dict(), "
                 "such as a plain attribute, so neither evaluation nor the checkpoint would have it. Make it a buffer: "
                 "self.register_buffer('alpha', torch.ones(())) in the model, and model.alpha.fill_(value) to set it"
             )

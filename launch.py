@@ -106,7 +106,8 @@ class Launch:
                 if is_writer:
                     journal.finish()
             except BaseException as error:
-                if not isinstance(error, InputError):  # which has its own remedy
+                if is_writer and not isinstance(error, InputError):  # which has its own remedy
+                    journal.bar.close()
                     say(f"stopped. To go on: {resume_command(cfg.out_dir)}")
                 raise
         return Path(cfg.out_dir)

@@ -76,7 +76,7 @@ def draw(cfg: Config, rng: Generator, step: int | None = None) -> Order:
 
 @functools.cache
 def _takes_step(function: Sampler) -> bool:
-    third = list(inspect.signature(function).parameters)[2:3]
+    third = inspect.getfullargspec(inspect.unwrap(function)).args[2:3]
     if third not in ([], ["step"]):
         raise InputError(f"a sampler's third argument must be called step; rename {third[0]} in {function.__name__}")
     return bool(third)

@@ -37,7 +37,9 @@ def predictor(model: GPT, order: Order, longest: int) -> Predictor:
     @functools.cache
     def checked_cache() -> KeyValueCache | None:
         """Try the shortcut at the sample's full length, since an edit may act only over long distances."""
-        tokens = [i % model.config.vocab_size for i in range(min(longest, block_size))]
+        length = min(longest, block_size)
+        # Many different tokens, and then a phrase over and over, for an edit that copies from the context.
+        tokens = [i % (model.config.vocab_size if i < length // 2 else 3) for i in range(length)]
         with contextlib.suppress(Exception):
             cache = KeyValueCache(model, order)
             plain = cache.read(tokens)

@@ -151,7 +151,10 @@ class Training:
         # Walking a model's modules would slow each step, so these are listed once.
         self.parameters = list(self.model.parameters())
         self.averaged_parameters = list(self.averaged_model.parameters())
-        self.averaged_buffers = {name: (b, can_average(b)) for name, b in self.averaged_model.named_buffers()}
+        saved = self.averaged_model.state_dict()
+        self.saved_buffers = [
+            (name, b, can_average(b)) for name, b in self.averaged_model.named_buffers() if name in saved
+        ]
 
         self.optimizers = make_optimizers(self.model, cfg, self.dtype)
         self.groups_as_made = [optimizer.state_dict()["param_groups"] for optimizer in self.optimizers]
@@ -190,8 +193,8 @@ class Training:
         """Buffers, such as the rescaler's maps, are averaged with the weights, so that the two still fit each other."""
         averaged: list[Tensor] = [*self.averaged_parameters]
         live: list[Tensor] = [*self.parameters]
-        for name, buffer in self.model.named_buffers():  # read anew, in case one has been replaced
-            twin, is_averaged = self.averaged_buffers[name]
+        for name, twin, is_averaged in self.saved_buffers:
+            buffer = self.model.get_buffer(name)  # read anew, in case it has been replaced
             if is_averaged:
                 averaged.append(twin)
                 live.append(buffer)
@@ -252,7 +255,7 @@ def pick_training(beyond_the_post: bool) -> type[Training]:
     return Training
 
 
-def train(files: list[Path], flags: settings.Values) -> Path:
+def carry_out(files: list[Path], flags: settings.Values) -> Path:
     """Train a run to its end. Returns the run's folder."""
     with launch.Request(files, flags) as request:
         training_class = pick_training(request.goes_beyond_the_post())
@@ -263,7 +266,7 @@ def train(files: list[Path], flags: settings.Values) -> Path:
 def run(*args: str | Path, **options: Any) -> checkpoint.Run:
     """From Python: train.run("config/shuffle.py", max_iters=100) trains as the command does, and returns the run."""
     files, flags = settings.parse_args(list(map(str, args)))
-    return checkpoint.load_run(train(files, flags | options))
+    return checkpoint.load_run(carry_out(files, flags | options))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -271,7 +274,7 @@ def main(argv: list[str] | None = None) -> None:
     if "--help" in argv or "-h" in argv:
         print(__doc__, launch.options_help(pick_training(True).launch_class.schema), sep="\n")
     else:
-        train(*settings.parse_args(argv))
+        carry_out(*settings.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import checkpoint
+import dataset
 import hardware
 import journal
 import launch
+import prepare
 import programs
 import settings
 import source
@@ -59,10 +61,9 @@ class Journal(journal.Journal):
 
     @contextlib.contextmanager
     def opened(self, code: source.Source, saved: Stored) -> Iterator[None]:
-        if parent := self.stats.parent:
-            self.choosing_dtype = "float32"  # since it is evaluated as in the result; see window()
-            if not self.cfg.eval_order and parent["order"] not in self.looped + self.sampled:
-                self.sampled.append(parent["order"])
+        parent = self.stats.parent
+        if parent and not self.cfg.eval_order and parent["order"] not in self.looped + self.sampled:
+            self.sampled.append(parent["order"])
         with contextlib.ExitStack() as held:
             if self.cfg.wandb_log:  # first, so that a failure to start it spares a run that is to be overwritten
                 self.tracker = held.enter_context(tracking.start(self.cfg, self.stats))
@@ -83,6 +84,9 @@ class Journal(journal.Journal):
             return self.run.stride(), self.run.context(order)
         return super().window(order)
 
+    def choosing_dtype(self) -> str:
+        return "float32" if self.is_fine_tuning() else super().choosing_dtype()
+
     def log(self, row: journal.Row) -> None:
         super().log(row)
         if self.tracker:
@@ -95,6 +99,19 @@ class Journal(journal.Journal):
             say(f"  before fine-tuning, {result['fine_tuned_from']} scored {parent['val_bpb']:.4f} there{idle}")
         if self.tracker:
             self.tracker.summary["result_bpb"] = result["val_bpb"]
+
+
+def read_by_sampler(config: Values) -> set[str]:
+    """The options that a run's sampler reads, which may be the user's own. The run's length is not one of them."""
+    names = set()
+
+    class Watched(options.Config):
+        def __getattribute__(self, name: str) -> Any:
+            names.add(name)
+            return super().__getattribute__(name)
+
+    programs.depths(Watched(**config))
+    return names & config.keys() - {"max_iters"}
 
 
 class Launch(launch.Launch):
@@ -145,6 +162,15 @@ class Launch(launch.Launch):
                 f"{parent} was trained with a sampler of its own, {program}, and fine-tuning runs no code from a "
                 "run's folder; name the config file that defines it, or give another --program. "
                 + self.notes.get("init_from", "")
+            )
+        if program == config["program"] and program in programs.SAMPLERS:
+            inherited |= {name: config[name] for name in read_by_sampler(config)}
+            self.cfg, _ = settings.resolve(self.schema, self.request.files, flags, shape | inherited)
+        name = self.cfg.dataset
+        if name not in prepare.BUILT_IN and not dataset.exists(name):
+            raise InputError(
+                f"there is no dataset in data/{name}; start in the folder that holds it, or make it with prepare.py "
+                f"and --tokenizer_from {parent}"
             )
 
     def instead_of_resuming(self, name: str) -> str:

@@ -108,10 +108,10 @@ def test_the_dataset_and_the_sampler_are_inherited_unless_others_are_named(toy, 
     assert (cfg.dataset, cfg.program, cfg.max_depth, cfg.train_tokens) == ("toy", "shuffle", 6, 0)
     assert child("parent", "config/loop.py").program == "loop"
 
-    Path("mine.py").write_text(SANDWICH.replace("sandwich", "shuffle"))
+    Path("mine.py").write_text(SANDWICH.replace("sandwich", "shuffle").replace("4)", "cfg.spectral_start)"))
     with monkeypatch.context() as patch:
         patch.setattr(programs, "SAMPLERS", dict(programs.SAMPLERS))
         fit("own", "mine.py", "--n_layer=4")
     with refused("sampler of its own"):
         child("own")
-    assert child("own", "mine.py").program == "shuffle"
+    assert child("own", "mine.py").spectral_start == 2  # which stands for an option of the user's own

@@ -144,8 +144,10 @@ def test_what_training_sets_on_the_model_is_evaluated_or_refused(monkeypatch, al
             super().__init__(config)
             self.register_buffer("alpha", torch.ones(())) if torch.is_tensor(alpha) else setattr(self, "alpha", 1)
 
+            self.register_buffer("cache", None, persistent=False)
+
         def trunk(self, x, order):
-            self.last_input = x  # this changes no output
+            self.last_input, self.cache = x, torch.ones(3)  # these change no output
             return self.alpha * super().trunk(x, order) + 0.01
 
     monkeypatch.setattr(model, "GPT", Edited)
@@ -156,6 +158,15 @@ def test_what_training_sets_on_the_model_is_evaluated_or_refused(monkeypatch, al
         with pytest.raises(InputError, match="register_buffer"):
             fit("run")
         assert not Path("run/best.pt").exists()
+
+
+def test_evaluating_leaves_a_frozen_block_frozen(monkeypatch):
+    after_step(monkeypatch, 1, lambda training: training.model.blocks[0].eval())
+    assert watch(lambda training: [block.training for block in training.model.blocks], "--eval_interval=2")[-1] == [
+        0,
+        1,
+        1,
+    ]
 
 
 def test_the_model_needs_only_torch_and_numpy():

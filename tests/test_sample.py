@@ -37,6 +37,11 @@ def test_greedy_text_is_the_likeliest_in_the_order_given(run):
 EDITS = {
     "none": (Block, "forward", lambda plain, *args: plain(*args)),
     "a shift": (Block, "forward", lambda plain, self, x, rope: plain(self, x + 0.1 * x.cumsum(1), rope)),
+    "a copy head": (
+        GPT,
+        "predict",
+        lambda plain, self, x, idx: plain(self, x, idx) * (idx == idx.T).tril().sum(1)[:, None],
+    ),
     "only far back": (model, "attend", lambda plain, q, k, v, p: attend_nearby(q, k, v, p, window=13)),
 }
 
@@ -46,7 +51,7 @@ def test_kept_keys_and_values_give_the_plain_logits_whatever_the_edit(monkeypatc
     owner, name, edited = EDITS[edit]
     plain = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: edited(plain, *args))
-    net, tokens, lengths = random_model(block_size=16, spectral=True), list(range(20)), []
+    net, tokens, lengths = random_model(block_size=16, spectral=True), [*range(10)] * 2, []
     expected = [net(net.as_tensor(tokens[:n][-16:]), order=[2, 0, 2])[0][0, -1] for n in range(3, 20)]
     net.wte.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel()))
     predict = sample.predictor(net, [2, 0, 2], 20)
