@@ -8,21 +8,22 @@ import math
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import tiktoken
 
-from system import InputError, command, not_ours
+from system import InputError, command, not_ours, write_atomically
 
 FORMAT_VERSION = 1
 ROOT = Path("data")
 SPLITS = ("train", "val", "test")
 FILES = ("train.bin", "val.bin", "test.bin", "meta.json")
+_LOCK_SECONDS = 60  # far longer than it takes to write a dataset's files
 _CHUNK = 2**17  # tokens to measure at a time, which bounds memory
 _SEGMENT = 1024  # tokens in each segment of spread()
 
@@ -101,33 +102,43 @@ def is_ours(folder: Path) -> bool:
         return False
 
 
+def _lock(folder: Path) -> contextlib.AbstractContextManager:
+    """Held while a dataset's files are written or opened. The lock is a file's existence, which works on any disk."""
+    lock = filelock.SoftFileLock(folder / ".in-use", is_singleton=True)  # so that its holder can take it again
+    with contextlib.suppress(OSError):  # a folder that we may only read needs none
+        while True:
+            try:
+                return lock.acquire(_LOCK_SECONDS)
+            except filelock.Timeout:  # its holder was killed
+                os.remove(lock.lock_file)
+    return contextlib.nullcontext()
+
+
 def make_room(name: str) -> None:
-    """Call this before write(). It refuses a folder in which a file of the user's would be replaced."""
-    exists(name)
+    """Refuse a folder in which a file of the user's would be replaced."""
     folder = ROOT / name
-    for file in FILES:
-        if os.path.lexists(folder / file) and not is_ours(folder):
-            raise not_ours(folder / file, "give another name with --dataset")
-    for abandoned in folder.glob(".staging-*"):  # by a write that was killed
-        shutil.rmtree(abandoned)
+    taken = [folder / file for file in FILES if os.path.lexists(folder / file)]
+    exists(name)  # waits for any other process that is moving those files in
+    if taken and not is_ours(folder):
+        raise not_ours(taken[0], "give another name with --dataset")
 
 
 def write(name: str, splits: Splits, tokenizer: Tokenizer) -> Json:
     """Store a dataset. Whenever this is cut off, the next reader finds all of the old one or all of the new."""
     meta = {"format_version": FORMAT_VERSION, "vocab_size": tokenizer.vocab_size, "tokenizer": tokenizer.spec}
-    folder = ROOT / name
-    folder.mkdir(parents=True, exist_ok=True)
-    # Staged inside the dataset's folder, so that deleting the folder deletes every copy of the text.
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as staging:
-        for split in SPLITS:
-            works = [{"title": title, "bytes": len(text.encode())} for title, text in splits[split]]
-            tokens = tokenizer.encode(join(splits[split]))
-            meta |= _describe(split, tokens, works, tokenizer)
-            Path(staging, f"{split}.bin").write_bytes(tokens.data)
-        with open(Path(staging, "meta.json"), "w") as file:
-            json.dump(meta, file, indent=1)
-        shutil.move(staging, folder / ".ready")  # from here on, the new dataset counts
-    exists(name)
+    contents = {}
+    for split in SPLITS:
+        works = [{"title": title, "bytes": len(text.encode())} for title, text in splits[split]]
+        tokens = tokenizer.encode(join(splits[split]))
+        meta |= _describe(split, tokens, works, tokenizer)
+        contents[f"{split}.bin"] = tokens.tobytes()
+    contents["meta.json"] = json.dumps(meta, indent=1).encode()
+    with _lock(ROOT / name):
+        make_room(name)
+        # Staged inside the dataset's folder, so that deleting the folder deletes every copy of the text.
+        for file in FILES:
+            write_atomically(ROOT / name / ".ready" / file, contents[file])
+        exists(name)
     return meta
 
 
@@ -135,24 +146,25 @@ def write(name: str, splits: Splits, tokenizer: Tokenizer) -> Json:
 
 
 def exists(name: str, root: Path = ROOT) -> bool:
-    """Whether a dataset is there. It first moves in a new one that is ready, and leaves the folder's other files."""
+    """Whether a dataset is there. It first moves in a new one that is whole, or deletes one that was cut off."""
     if name != Path(name).name or name.startswith(".") or not name:
         raise InputError(f"a dataset's name is a plain folder name under data/, not {name!r}")
     folder = root / name
     ready = folder / ".ready"
     if ready.exists():
-        try:
-            for file in FILES:
-                with contextlib.suppress(FileNotFoundError):  # moved by an earlier try
-                    os.replace(ready / file, folder / file)
-        except PermissionError as error:  # Windows does not replace a file that is open
-            if file == FILES[0]:  # nothing has moved yet, so the old dataset can stay
-                shutil.rmtree(ready.rename(folder / ".staging-refused"))
-            raise InputError(
-                f"cannot replace {folder / file}: it is read-only, or open in a run or another program. "
-                "Close that program and try again, or choose another --dataset"
-            ) from error
-        shutil.rmtree(ready, ignore_errors=True)
+        with _lock(folder):
+            try:
+                for file in FILES:  # meta.json is the last to be written, and the last to be moved
+                    if (ready / "meta.json").exists() and (ready / file).exists():
+                        os.replace(ready / file, folder / file)
+            except PermissionError:  # Windows does not replace a file that is open
+                if file == "train.bin":  # nothing has moved yet, so the old dataset can stay
+                    os.remove(ready / "meta.json")
+                raise InputError(
+                    f"cannot replace {folder / file}: it is read-only, or open in a run or another program. "
+                    "Close that program and try again, or choose another --dataset"
+                ) from None
+            shutil.rmtree(ready, ignore_errors=True)
     return (folder / "meta.json").exists()
 
 
@@ -167,11 +179,12 @@ class Dataset:
             remedy = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name)
             raise InputError(f"there is no dataset in {folder}; make it with: {remedy}")
         try:
-            self.meta = json.loads((folder / "meta.json").read_bytes())
-            if self.meta["format_version"] > FORMAT_VERSION:
-                raise ValueError("its format is newer than this code reads, so upgrade layershuffle")
+            with _lock(folder):  # so that all four files are of one dataset
+                self.meta = json.loads((folder / "meta.json").read_bytes())
+                if self.meta["format_version"] > FORMAT_VERSION:
+                    raise ValueError("its format is newer than this code reads, so upgrade layershuffle")
+                self._files = {split: open(folder / f"{split}.bin", "rb") for split in SPLITS}
             self.tokenizer = Tokenizer(self.meta["tokenizer"])
-            self._files = {split: open(folder / f"{split}.bin", "rb") for split in SPLITS}
             # Bits per byte are divided by the counts in meta.json, so work them all out again from the tokens.
             found = {"vocab_size": self.tokenizer.vocab_size}
             for split, file in self._files.items():

@@ -21,7 +21,6 @@ import re
 import ssl
 import sys
 import textwrap
-import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,8 +45,11 @@ TEST_PLAYS = ["THE TRAGEDY OF MACBETH", "TWELFTH NIGHT; OR, WHAT YOU WILL"]
 _SHAKESPEARES = "shakespeare", "shakespeare_gpt4_4096"
 # Of the text of each split, in the edition that the post used.
 REFERENCE_SHA256 = {"train": "b2259ed2ff8cf74f", "val": "64b1a3f149bbab30", "test": "281aa0092d368e23"}
-_BOOK = re.compile(  # what lies between the two marker lines
-    r"(?ms)\*\*\* ?START OF TH\w+ PROJECT GUTENBERG.*?\n(.*?)^[ \t]*\*\*\* ?END OF TH\w+ PROJECT GUTENBERG"
+# The second group is what lies between the two marker lines. A lookahead never backtracks, so only the first START
+# line is tried, and a copy with no END line is refused after one pass.
+_BOOK = re.compile(
+    r"(?ms)\A(?=(.*?\*\*\* ?START OF TH\w+ PROJECT GUTENBERG[^\n]*.))\1"
+    r"(.*?)^[ \t]*\*\*\* ?END OF TH\w+ PROJECT GUTENBERG"
 )
 TINY_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 TINY_SHA256 = "86c4e6aa9db7c042"
@@ -96,14 +98,15 @@ def _hold_out(works: Works, val: list[str], test: list[str]) -> Splits:
 
 def _shakespeare() -> Splits:
     """Each title of the contents list is found again as a heading. A work takes the blank lines before it."""
-    book = _BOOK.findall(_download("SHAKESPEARE_SOURCE", URLS, _BOOK.search))[0]
+    book = _BOOK.split(_download("SHAKESPEARE_SOURCE", URLS, _BOOK.search))[2]
     try:
-        _, contents, rest = re.split(r"(?s)Contents\s+(.*?)\n\n\s*", book, maxsplit=1)
-        titles = re.split(r"\s*\n\s*", contents)
+        # Each pattern tries a run of white space only from its start, or a long run would take quadratic time.
+        *_, contents, rest = re.split(r"(?s)\A(?=(.*?Contents\s+))\1(.*?)\n\n\s*", book)
+        titles = re.split(r"(?<!\s)\s*?\n\s*", contents)
         texts = []
         for title in titles[1:]:
-            text, rest = re.split(rf"(?m)(?=^\s*{re.escape(title)} *$)", rest, maxsplit=1)
-            texts.append(text)
+            text, end, rest = re.split(rf"(?m)(?<!\s)([^\S\n]*\n)(?=\s*{re.escape(title)} *$)", rest, maxsplit=1)
+            texts.append(text + end)
         if set(VAL_PLAYS + TEST_PLAYS) - set(titles):
             raise ValueError
     except ValueError:  # the contents list, a heading or a held-out play is missing
@@ -201,13 +204,10 @@ def store(name: str, splits: Splits, tokenizer: Tokenizer) -> None:
 
 
 def ensure(name: str) -> None:
-    """Prepare a built-in dataset that is not there yet."""
-    while name in BUILT_IN and not dataset.exists(name):
-        if os.getenv("LOCAL_RANK", "0") == "0":
-            with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
-                main(["--dataset", name])
-        else:  # under torchrun, one process on each machine prepares; if it fails, torchrun stops the others
-            time.sleep(0.1)
+    """Prepare a built-in dataset that is not there yet. Several processes may do so at once, as under torchrun."""
+    if name in BUILT_IN and not dataset.exists(name):
+        with contextlib.redirect_stdout(sys.stderr):  # the caller's output may be JSON
+            main(["--dataset", name])
 
 
 def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
@@ -229,11 +229,9 @@ def main(argv: list[str] | None = None) -> None:
     name = args.dataset or "shakespeare"
     if name not in BUILT_IN:
         raise InputError(f"give the text as --input; only {', '.join(BUILT_IN)} are built in")
-    dataset.make_room(name)  # before the slow part
     make_splits, vocab_size, pattern = BUILT_IN[name]
     splits = make_splits()
-    if args.vocab_size is not None:
-        vocab_size = args.vocab_size
+    vocab_size = args.vocab_size or vocab_size
     store(name, splits, learn_tokenizer(dataset.pieces(dataset.join(splits["train"])), vocab_size, pattern))
     note_edition(Dataset(name))
 

@@ -11,6 +11,8 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import certifi
@@ -169,15 +171,8 @@ def test_tinyshakespeare_has_nanogpts_split_unless_it_is_the_users_own(monkeypat
     assert len(texts("tinyshakespeare")) == 3
 
 
-def test_other_ranks_wait_for_the_first_and_no_pydoc_paragraph_appears_twice(monkeypatch):
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    waiting = threading.Thread(target=prepare.ensure, args=["pydoc"], daemon=True)
-    waiting.start()
-    waiting.join(0.5)
-    assert waiting.is_alive() and not os.listdir()
-    prepare.main(["--dataset=pydoc"])
-    waiting.join(10)
-    assert not waiting.is_alive()
+def test_no_pydoc_paragraph_appears_twice():
+    prepare.ensure("pydoc")
     paragraphs = [" ".join(p.split()) for text in texts("pydoc") for p in re.split(r"\n\s*\n", text) if p.strip()]
     assert len(paragraphs) == len(set(paragraphs)) > 1000
 
@@ -218,7 +213,7 @@ def test_preparing_again_cut_off_at_any_file_leaves_a_whole_dataset(monkeypatch,
     Path("data/toy/notes.txt").touch()
 
     def failing(source, target, replace=os.replace):
-        if target.name == file:
+        if target == Path("data/toy", file):
             raise error
         replace(source, target)
 
@@ -230,15 +225,38 @@ def test_preparing_again_cut_off_at_any_file_leaves_a_whole_dataset(monkeypatch,
     assert before.tokenizer.decode(before.tokens("val")) in toy_text()  # what was open still reads the old text
 
 
-def test_a_kill_leaves_the_old_dataset_and_no_text_outside_its_folder():
+def test_a_kill_leaves_the_old_dataset_and_the_next_reader_deletes_the_rest(monkeypatch):
     prepared(toy_text())
     Path("new.txt").write_text(prose(99), "utf-8")
-    code = "import os, shutil, prepare; shutil.move = lambda *_: os._exit(9); prepare.main()"
+    code = "import os, prepare; os.fsync = lambda _: os._exit(9); prepare.main()"
     command = [sys.executable, "-c", code, "--input=new.txt", "--dataset=toy"]
     assert subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == 9
+    Path("data/toy/.in-use").write_text("1\nanother machine\n")  # where nobody can tell that its holder is dead
+    monkeypatch.setattr(dataset, "_LOCK_SECONDS", 0.1)
     assert os.listdir("data") == ["toy"] and "".join(texts("toy")) == toy_text()
-    prepared(toy_text())
     assert set(os.listdir("data/toy")) == set(dataset.FILES)
+
+
+def test_writers_and_readers_at_once_all_succeed():
+    tokenizer = prepared(toy_text()).tokenizer
+
+    def write_and_read(seed):
+        dataset.write("mine", dict.fromkeys(SPLITS, [("a", prose(9, seed))]), tokenizer)
+        return len(set(texts("mine")))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, range(60))) == {1}
+
+
+@pytest.mark.parametrize("added", [b"a line\n", b"*** START OF THE PROJECT GUTENBERG\n", b"\n", b" "])
+@pytest.mark.parametrize("lost", [b"END OF", b"\nLAST"])
+def test_a_long_copy_that_lacks_a_part_is_refused_at_once(monkeypatch, added, lost):
+    Path("book.txt").write_bytes(EDITION.replace(lost, added * 100_000))
+    monkeypatch.setenv("SHAKESPEARE_SOURCE", "book.txt")
+    start = time.process_time()
+    with pytest.raises(InputError, match="cut off|this edition"):
+        prepare.main([])
+    assert time.process_time() - start < 2
 
 
 @pytest.mark.parametrize("size, count", [(5, 9), (3000, 2999), (30_000, 1025), (1_800_000, 50_000)])
