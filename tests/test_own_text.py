@@ -1,5 +1,6 @@
 """Text in the forms that people have it gives what the clean text gives, or an error whose remedy works."""
 
+import contextlib
 import csv
 import io
 import json
@@ -28,7 +29,7 @@ A = prose(85, 1).splitlines()
 B = prose(15, 2).splitlines()
 PAIRS = [{"q": "why so?", "hint": "", "a": "just so"}, {"q": "how?", "a": "like this"}]
 CHAT = [
-    {"role": "user", "content": "How are you this morning?"},
+    {"role": "user", "content": "How are you? "},
     {"role": "bot", "content": [{"type": "text", "text": "Well"}]},
 ]
 BOOK = (
@@ -99,8 +100,7 @@ def lines(*parts):
         ("", "\n"),
         ("\ufeff", "\r\n"),
         ("\n", "\r,,,\r\r"),
-        ("sep=,\n", ",\n"),
-        ("Lyrics\n", "\n"),
+        ("sep=,\nLyrics\n", ",\n"),
         ('"My" songs\n\n', "\n"),
         ("My songs,,,\nExported,today,,\n,,,\n", "\n"),
         ("# a note\n" * 14, "\n"),
@@ -108,7 +108,7 @@ def lines(*parts):
 )
 def test_a_table_gives_its_column_however_it_was_saved(delimiter, above, row_end):
     content = above.replace(",", delimiter) + songs(delimiter).replace("\r\n", row_end.replace(",", delimiter))
-    assert read("a.csv", content) == read("a.txt", content, "lyrics") == SONGS
+    assert read("a.csv", content, "LYRICS") == read("a.txt", content, "lyrics") == SONGS
 
 
 @pytest.mark.parametrize(
@@ -116,56 +116,77 @@ def test_a_table_gives_its_column_however_it_was_saved(delimiter, above, row_end
     [
         ["a b;", "c d;"],
         ["Lee, Ann", "Wu, Bo"],
-        ["one, two", "three", "a, b, c"],
+        ["one, two", "a, b, c"],
         ['"Yes," I said', "no"],
         ["a " * 99_999],
     ],
 )
 def test_a_table_with_one_column_is_never_split(rows):
-    assert read("a.csv", "\n".join(["full text", *rows])) == read("a.csv", table(zip(["text", *rows]))) == rows
+    assert read("a.csv", "\n".join(["text", *rows])) == read("a.csv", table(zip(["text", *rows]))) == rows
 
 
 @pytest.mark.parametrize(
-    "content, field",
+    "name, content, field",
     [
-        (RECORDS, "Story"),
-        ("\ufeff" + json.dumps({"version": 1, "data": RECORDS}, indent=2).replace("\n", "\r\n"), "data.story"),
-        (json_lines([*RECORDS, {"story": None}, RECORDS[0]]), "story"),
-        (json_lines([*SONGS, ""]), ""),
-        ([{"title": None}, *({"title": song[:9], "body": song} for song in SONGS)], "body"),
-        ({"about": {"name": "x"}, "a": {"b": [{"c": [{"d e": song}]} for song in SONGS]}}, "'a.b.c.d e'"),
-        ({f"id-{i}": {"by": "me", "body": song} for i, song in enumerate(SONGS)}, "*.body"),
-        ({"n": dict(enumerate(range(30))), "body": dict(enumerate(SONGS))}, "body"),
-        ([{"map": {f"k{i}": {"a.b": [song]}, f"r{i}": {"a.b": None}}} for i, song in enumerate(SONGS)], "map"),
-        ({"songs": SONGS}, "songs"),
+        ("a.csv", "Songs\n" + songs(";"), "lyrics"),
+        ("a.csv", table(zip(["Song", *SONGS])), "song"),
+        ("a.json", "\ufeff" + json.dumps({"v": 1, "data": RECORDS}, indent=2).replace("\n", "\r\n"), "data.story"),
+        ("a.txt", json_lines([*RECORDS, {"story": None}, RECORDS[0]]), "story"),
+        ("a.json", json_lines([*SONGS, ""]), "''"),
+        ("a.json", {"about": {"text": "x"}, "a": [{"c": [{"D.e f": song}]} for song in SONGS]}, "'a.c.d.e f'"),
+        ("a.json", {f"id-{i}": {"by": "me", "body": song} for i, song in enumerate(SONGS)}, "'*.body'"),
+        ("a.json", {"columns": ["email", "text"], "data": [["u@a.b", song] for song in SONGS]}, "data.1"),
     ],
     ids=brief,
 )
-def test_json_gives_its_documents_unasked_or_by_a_part_of_their_path(content, field):
-    assert read("a.json", content) == read("a.json", content, field) == SONGS
+def test_without_the_default_field_it_stops_and_offers_one_that_gives_the_text(name, content, field):
+    with pytest.raises(InputError, match=f"(?s)named 'text'.*--field={re.escape(field)}"):
+        read(name, content)
+    assert read(name, content, field) == SONGS
+
+
+def test_no_value_of_an_unnamed_column_is_ever_read():
+    rng = random.Random(0)
+    read_count = 0
+    for _ in range(400):
+        header = rng.sample(["Text", "email", "from", "role"], rng.randint(2, 4))
+        said = [rng.choice(["so", "so, so", 'a "b"\nc;d', "a\tb|c"]) + f" {i}" for i in range(60)]
+        secret = rng.choice(["PRIVATE@a.b", "PRIVATE, or so", "PRIVATE\nPRIVATE"])
+        rows = [[text if name == "Text" else secret for name in header] for text in said]
+        records = [dict(zip(header, row, strict=True)) for row in rows]
+        for _ in range(rng.choice([0, 2, 20])):
+            odd = rng.choice([["Week 1"], [], ["PRIVATE"] * 5, ["PRIVATE"] * len(header) + [""]])
+            rows.insert(rng.randrange(len(rows)), odd)
+        content = rng.choice(["", "Text\n", "Notes, 2020\n\n"]) + table([header, *rows], rng.choice(",;\t|"))
+        name, content, field = rng.choice(
+            [
+                ("a.csv", content, ""),
+                ("a.log", content, "text"),
+                ("a.jsonl", json_lines(records), ""),
+                ("a.json", [{"chat": [record]} for record in records], rng.choice(["chat.text", "chat"])),
+            ]
+        )
+        with contextlib.suppress(InputError):
+            assert read(name, content, field) == said
+            read_count += 1
+    assert read_count > 200
 
 
 @pytest.mark.parametrize(
     "name, content, fields, expected",
     [
-        ("a.csv", "day,text\n1 May,漢字漢字漢字漢字漢字漢字漢字\n", "", ["漢字" * 7]),
-        ("a.csv", "name,count\nAda,3\nBo,4\n", "", ["Ada", "Bo"]),
-        ("a.csv", "Posts\nid, email, text\n1, u@a.b, so it is\n", "", ["so it is"]),
-        ("a.csv", "n,What did you like best?\n1,the end\n", "'what did you like best?'", ["the end"]),
-        ("a.csv", "A title\ntext\nthe end\n", "text", ["the end"]),
-        ("a.csv", "\n".join(["A title", "", "text", *A]), "", A),
+        ("a.csv", "type,text\ntext,so\n", "", ["so"]),
         ("a.csv", 'Posts, notes, and more\nemail, text\nu@a.b, "so, it is"\nv@a.b, no', "", ["so, it is", "no"]),
         ("a.csv", "q,a\nwhy,so\nq,a\nhow,thus\n", "a q", ["so\nwhy", "thus\nhow"]),
-        ("a.tsv", 'n\ttext\n1\t"Yes," I said\n2\tno\n', "", ['"Yes," I said', "no"]),
-        ("a.txt", {"x": PAIRS}, "x.a x.hint q", ["just so\nwhy so?", "like this\nhow?"]),
-        ("a.json", [{"x": PAIRS}], "x.a x.q", ["just so\nwhy so?\nlike this\nhow?"]),
-        ("a.json", {"q": {0: "a", 1: "b"}, "a": {0: "c", 1: "d"}}, "a q", ["c\na", "d\nb"]),
+        ("a.tsv", 'n\ttext\n1\t"Yes, I said\nu@a.b\tno"\n', "", ['"Yes, I said', 'no"']),
+        ("a.txt", {"x": PAIRS}, "x.a x.hint x.q", ["just so\nwhy so?", "like this\nhow?"]),
+        ("a.json", {"q": {0: "a", 1: "b"}, "a": {0: "c", 1: "d"}}, "a.* q.*", ["c\na", "d\nb"]),
         ("a.json", {"title": "Ode", "lines": ["a b", "c d"]}, "title lines", ["Ode\na b\nc d"]),
-        ("a.json", [{"a": ["it is ", {"text": "very"}, ", very"]}, {"a": "b c"}], "", ["it is very, very", "b c"]),
-        ("a.json", [{"a": [{"text": "it is "}, {"text": "so", "bold": True}]}], "", ["it is so"]),
-        ("a.json", [{"messages": CHAT}], "", ["user: How are you this morning?\nbot: Well"]),
-        ("a.json", [{"from": "human", "value": "Hi there, how are you?"}], "", ["human: Hi there, how are you?"]),
-        ("a.json", '[{"k":' * 40 + '"a b"' + "}]" * 40, "", ["a b"]),
+        ("a.json", [{"a": ["it is ", {"text": "very"}, ", very"]}, {"a": "b c"}], "a", ["it is very, very", "b c"]),
+        ("a.json", [{"a": [{"text": "it is "}, {"text": "so", "bold": True}]}], "a.text", ["it is so"]),
+        ("a.json", [{"text": ""}, {"TEXT": "so"}], "", ["so"]),
+        ("a.json", CHAT, "content", ["How are you? \nWell"]),
+        ("a.json", [{"m": CHAT}], "m.role m.content", ["user\nHow are you? \nbot\nWell"]),
         ("a.txt", "\ufeffa\r\nb\rc", "", ["a\nb\nc"]),
         (
             "a.txt",
@@ -189,27 +210,6 @@ def test_a_file_in_another_encoding_is_not_skipped_and_the_flag_that_is_offered_
     assert read("b.log", toy_text().encode(encoding), encoding=offered) == [toy_text()]
 
 
-@pytest.mark.parametrize(
-    "name, content",
-    [
-        ("a.csv", table([["-it's [a]", "B.c"], *zip(A[:50], A[50:] + B, strict=True)])),
-        ("a.jsonl", json_lines([{"a": a} for a in A] + [{"b": b} for b in B])),
-        ("a.jsonl", json_lines([{"a": a, "b": None} for a in A] + [{"a": None, "b": b} for b in B])),
-        ("a.csv", table([["a", "b"], *([a, ""] for a in A), *(["", b] for b in B)])),
-        ("a.jsonl", json_lines(A + [{"b": {"$c": [b]}} for b in B])),
-        ("a.json", {"old": [{"t": a} for a in A], "new": [{"t": b} for b in B]}),
-        ("a.json", [{"t": a, "replies": B[i : i + 1]} for i, a in enumerate(A)]),
-    ],
-    ids=brief,
-)
-@pytest.mark.parametrize("first_try", ["", "--field=nope"])
-def test_prose_under_another_key_stops_it_and_the_fields_that_are_offered_give_all_of_it(name, content, first_try):
-    with pytest.raises(InputError) as error:
-        split({name: content}, first_try)
-    offered = re.search("(?m)(--field=.*?)(?: to join|$)", str(error.value))[1]
-    assert lines(*split({name: content}, offered)) == lines(*A, *B)
-
-
 CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
 
 
@@ -220,7 +220,7 @@ CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
         (CHAPTERS | {"a.log": "ab\n" * 300 + "\0"}, "", "a.log.*line 301.*NUL(?!.*encoding).*remove"),
         ({"a.txt": "ab\n" * 10}, "--encoding=utf-16", "not utf-16"),
         ({"a.txt": "ab"}, "--encoding=klingon", "unknown --encoding"),
-        ({"a.txt": "\n\n"}, "", "no text"),
+        ({"a.txt": ""}, "", "no text"),
         ({"a.txt": "one line\n"}, "", "too short"),
         ({"train.txt": prose(9), "val.txt": "a"}, "", "too short"),
         (CHAPTERS, "--vocab_size=65537", "65536"),
@@ -228,28 +228,23 @@ CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
         (CHAPTERS, "--val nope", "nope is not a file"),
         (CHAPTERS, "--val ch1.txt --test ch1.txt", "both"),
         ({"a.txt": "ab"}, "--val a.txt", "folder"),
-        ({"a.csv": songs()}, "--field=lyrics --field=words", "no field named 'words'.*Lyrics"),
-        ({"a.csv": "Posts\nn,text\n1,a b\n2,a, b\n3,c d\n"}, "", "line 4 has 3 cells"),
+        ({"a.csv": songs()}, "--field=lyrics --field=words", "(?s)named 'words'.*--field=email"),
+        ({"a.csv": "Posts\nn,text\n1,a b\n2,a, b\n3,c d\n"}, "", "\n.*do not fit.*line 4"),
         ({"a.csv": 'n,text\n1,"a\nb"\n2,"c d\n3,e f\n'}, "", "line 4 has a quote"),
-        ({"a.csv": "Posts\n1,u@a.b,a b\n2,v@a.b,c d\n"}, "", "no header"),
-        ({"a.csv": "yes,so it is\nno,it is not\nyes,it may be\n"}, "", "no header"),
-        ({"a.csv": prose(9)}, "", "no header"),
-        ({"a.csv": '""'}, "", "no header"),
-        ({"a.csv": "Posts\nu@a.b, so it is\nv@a.b, it is, or not\nw@a.b, no\n"}, "", "no header"),
-        ({"a.csv": "Posts\nn,text\n1,a, b\n2,a, b, c\n3,c, d\n"}, "", "line 3 has 3 cells"),
-        ({"a.csv": "link,text\nhttp://a.b/c,\n"}, "", "no text.*--raw"),
-        ({"a.csv": "price,city\n" + "1,New York\n2,Oslo\n" * 50}, "", "no text.*categories"),
+        ({"a.csv": "Text\n1,u@a.b,a b\nv@a.b, it is, or not\nw@a.b, no\n"}, "", "needs a header"),
+        ({"a.jsonl": json_lines([{"text": a} for a in A] + [{"b": b} for b in B])}, "", "(?s)15%.*--field=b"),
+        ({"a.txt": prose(9), "b.csv": songs()}, "", "(?s)left out.*b.csv.*--field=lyrics"),
         ({"a.jsonl": '{"t": "a"}\n\n{"t": "b\n{"t": "c"}'}, "", "line 3 is broken"),
-        ({"a.json": '{"t": "\\ud83d a"}'}, "", "record 1.*half of a character"),
+        ({"a.json": '{"text": "\\ud83d a"}'}, "", "record 1.*half of a character"),
         ({"a.json": "[" * 1_000_000}, "", "nested too deeply"),
         ({"a.txt.gz": "x"}, "", "unpack"),
         # Over 5% of the files or of their bytes, for each reason that there is.
         (CHAPTERS | {"a.DOCX": "x"}, "", "move it out.*\n.*save as plain text.*a.DOCX"),
         ({f"{i}.txt": prose(1, i) for i in range(40)} | {"a.zip": "x" * 200}, "", "unpack.*a.zip"),
         (  # 4% of each file, and 4% of the files
-            {f"{i}.json": [{"a": A[:24]}, {"b": B[0]}] for i in range(24)} | {"a.pdf": "x"},
+            {f"{i}.json": [{"text": a} for a in A[:24]] + [{}] for i in range(24)} | {"a.pdf": "x"},
             "",
-            "left out.*\n.*a.pdf\n.*--field",
+            "left out.*\n.*a.pdf\n.*records",
         ),
         (CHAPTERS | {".drafts/a.md": prose(30)}, "", "rename.*drafts"),
         (CHAPTERS | {"train.txt": prose(9), "test.txt": prose(9)}, "", "ch0.txt.*left out.*--val"),
@@ -277,10 +272,11 @@ def test_the_size_limit_is_checked_before_reading(monkeypatch):
 
 def test_a_messy_folder_is_read_whole_and_once_and_says_what_it_skipped(capsys):
     prose_files = {f"{i}.md": prose(9, 10 + i).rstrip() for i in range(40)}
-    strays = {"empty": "", "Thumbs.db": b"\xd0\xcf\0\0", "a.gz": "x", ".git/a.txt": "x", "n.json": [1]}
+    strays = {"empty": "", "Thumbs.db": b"\xd0\xcf\0\0", "a.gz": "x", ".git/a.txt": "x", "n.json": {"n": 1}}
+    strays["a.png"] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + prose(300).encode()
     copy = "copy of 1.md" if os.name == "nt" else "copy\x1b of 1.md"  # Windows allows no such name
-    others = {"a.csv": table([["x"], *zip(A)]), "b.jsonl": json_lines(B), copy: prose(9, 11)}
-    parts = split(prose_files | strays | others, "--field=x --shuffle")
+    others = {"a.txt": table([["x", "n"], *([a, 1] for a in A)], "\t"), "b.jsonl": json_lines(B), copy: prose(9, 11)}
+    parts = split(prose_files | strays | others, "--field=x --field='' --shuffle")
     assert lines(*parts) == lines(*prose_files.values(), *A, *B)
     out = capsys.readouterr().out
     assert all(re.search(f"skipped.*{name}", out) for name in strays)
@@ -299,7 +295,7 @@ def test_the_locale_changes_nothing_and_a_dataset_is_not_part_of_its_own_input()
 @pytest.mark.parametrize("song, tabs", [("a\n\nb", 1), ("a\n\t\nb", 2), ("\t\na\n\t\t", 3)])
 def test_records_are_held_out_whole_and_none_holds_the_separator(song, tabs, capsys):
     records = [song, *(f"name {i}" for i in range(400))]
-    parts = split({"a.jsonl": json_lines(records + records[:9])})
+    parts = split({"a.jsonl": json_lines(records + records[:9])}, "--field=''")
     separator = "\n" + "\t" * tabs + "\n"
     assert sorted(record for part in parts for record in part.split(separator)[:-1]) == sorted(records)
     out = capsys.readouterr().out
@@ -307,7 +303,7 @@ def test_records_are_held_out_whole_and_none_holds_the_separator(song, tabs, cap
 
 
 def test_val_lists_each_of_its_records_however_many_there_are():
-    _, val, _ = split({"a.jsonl": json_lines(f"name {i}" for i in range(1, 12_000))})
+    _, val, _ = split({"a.jsonl": json_lines(f"name {i}" for i in range(1, 12_000))}, "--field=''")
     assert titles("val") == [f"a.jsonl, record {number}" for number in re.findall(r"\d+", val)]
 
 
@@ -349,9 +345,9 @@ def test_a_file_is_cut_between_lines_or_else_words_or_letters(text, starts):
 @pytest.mark.parametrize(
     "files, stay_whole",
     [
-        (CHAPTERS | {"index.csv": "id,title\n1,The First\n2,The Second\n"}, False),
-        ({"a.jsonl": json_lines([prose(1), prose(2, 1), prose(190, 2)])}, False),
-        ({"a.jsonl": json_lines(SONGS[:5])}, False),
+        (CHAPTERS | {"index.csv": "id,text\n1,The First\n2,The Second\n"}, False),
+        ({"a.jsonl": json_lines({"text": prose(n, n)} for n in (1, 2, 190))}, False),
+        ({"a.jsonl": json_lines({"text": song} for song in SONGS[:5])}, False),
         ({"a.txt": prose(20)}, False),
         (CHAPTERS | {"the_train.txt": prose(30, 8), "a_test.txt": prose(30, 9), "devil.txt": "a"}, False),
         ({f"{i}.txt": prose(20, i) for i in range(12)}, True),
@@ -403,7 +399,7 @@ def test_flags_overrule_doubtful_names_and_what_they_hold_out_is_not_trained_on_
 def test_overlap_is_found_whatever_its_white_space_and_unicode_form(capsys):
     rewrapped = unicodedata.normalize("NFD", prose(300).replace("\n", " "))
     split({"train.txt": prose(900), "val.txt": rewrapped, "test.txt": prose(50) + prose(50, 1)})
-    found = re.search(r"note:.* (\d+)% of val and (\d+)% of test", capsys.readouterr().out)
+    found = re.search(r"(\d+)% of val and (\d+)% of test.*repeats", capsys.readouterr().out)
     assert list(map(int, found.groups())) == pytest.approx([100, 50], abs=5)
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import dataset
 import prepare
-from dataset import SPLITS, Splits, Tokenizer, Works
+from dataset import Splits, Tokenizer, Works
 from extras.corpus import reading, seen, splitting
-from extras.corpus.seen import Hashes
 from system import InputError, say
 
 # GPT-4's, with combining marks and the two joiners counted as letters, so that a Hindi or Persian word stays whole.
@@ -22,7 +21,7 @@ WHOLE_WORD_PATTERN = (
 _BYTES_PER_MERGE = 300  # of train. The vocabulary grows with the text, since rare tokens cannot be learned
 _LEARN_FROM = 8_000_000  # characters; a longer text is sampled evenly, which bounds time and memory
 
-Splitter = Callable[[Hashes | None], Splits]  # is given the hashes of any text that it must not hold out
+Splitter = Callable[[seen.Hashes | None], Splits]  # is given the hashes of any text that it must not hold out
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
@@ -32,8 +31,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     reading.add_flags(parser)
     parser.add_argument("--shuffle", action="store_true", help="the input is a list: hold out random lines")
     for split in "val", "test":
-        about = f"files or subfolders for {split}"
-        parser.add_argument(f"--{split}", action="extend", nargs="+", default=[], metavar="FILE", help=about)
+        parser.add_argument(
+            f"--{split}", action="extend", nargs="+", default=[], metavar="FILE", help=f"paths for {split}"
+        )
     args = parser.parse_args(argv)
 
     name = args.dataset or (args.input.resolve().stem if args.input else "shakespeare")
@@ -47,12 +47,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
         )
     dataset.make_room(name)  # before the slow part
 
+    split_text = _splitter(args, name)
     if args.tokenizer_from:
         if args.vocab_size is not None:
             say("note: --vocab_size is not used, since the run's tokenizer is; leave out --tokenizer_from to learn one")
-        splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, _splitter(args, name))
+        splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, split_text)
     else:
-        splits = _splitter(args, name)(None)
+        splits = split_text(None)
         tokenizer = _learn(splits["train"], args.vocab_size)
     for split, works in splits.items():
         if works and len(tokenizer.encode(_start(works))) < 2:
@@ -66,12 +67,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     if (val_bytes := reading.total_bytes(splits["val"])) < 10_000:
         say(f"note: val is only {val_bytes:,} bytes, so its score is noisy")
     prepare.store(name, splits, tokenizer)
-    if not args.input:
-        prepare.note_edition(dataset.Dataset(name))
 
 
 def _start(works: Works) -> str:
-    return "".join(text[:5000] for _, text in works[:6])
+    return dataset.join(works[:6])[:5000]
 
 
 def _splitter(args: argparse.Namespace, name: str) -> Splitter:
@@ -83,7 +82,7 @@ def _splitter(args: argparse.Namespace, name: str) -> Splitter:
         raise InputError("--val and --test name files in a folder; give that folder as --input, without --shuffle")
     source = reading.Source(args.input, args.encoding, args.field, args.raw)
     given, wanted = splitting.assign(source, args.val, args.test)
-    shuffle = args.shuffle and bool(wanted) and not source.taken
+    shuffle = args.shuffle and bool(wanted) and not any(source.records)
     if args.shuffle and not shuffle:
         say("note: --shuffle is not used, since records are held out whole and named splits are kept; leave it out")
     return lambda known: splitting.fill(source, given, wanted, shuffle, known)
@@ -108,8 +107,8 @@ def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits,
     tokenizer = Tokenizer(state["tokenizer"])
     splits = split_text(None)
     meta: dataset.Json = {"tokenizer": tokenizer.spec}
-    for split in SPLITS:
-        meta[f"{split}_sha256"] = hashlib.sha256(tokenizer.encode(dataset.join(splits[split])).data).hexdigest()
+    for split, works in splits.items():
+        meta[f"{split}_sha256"] = hashlib.sha256(tokenizer.encode(dataset.join(works)).data).hexdigest()
     if dataset.fingerprint(meta) == state["fingerprint"]:
         say(f"this is the text that {run} was trained on, and it is split as it was then")
         return splits, tokenizer
@@ -124,10 +123,8 @@ def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits,
     return splits, tokenizer
 
 
-def _report_overlap(what: str, known: Hashes, splits: Splits) -> None:
+def _report_overlap(what: str, known: seen.Hashes, splits: Splits) -> None:
     shares = {split: seen.share(known, splits[split]) for split in ("val", "test") if splits[split]}
     amounts = " and ".join(f"{share:.0%} of {split}" for split, share in shares.items())
-    if max(shares.values()) > 0.2:
-        say(f"note: {what} also holds {amounts}, so scores will look better than they are; remove the repeats")
-    else:
-        say(f"{what} also holds {amounts}")
+    advice = ", so scores will look better than they are; remove the repeats" if max(shares.values()) > 0.2 else ""
+    say(f"{what} also holds {amounts}{advice}")

@@ -3,20 +3,21 @@
 import argparse
 import itertools
 import re
+import shlex
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 import dataset
-import system
 from dataset import Works
-from extras.corpus import fields, formats
-from system import InputError
+from extras.corpus import fields, formats, tables
+from system import InputError, warn
 
 MAX_BYTES = 500_000_000
+MOST_LOST = 0.05  # of the prose, that may be left out without asking
 
 _CLUTTER = "hidden files"
 # The names of files that are not read, and what to say of them. All but clutter may well hold prose.
@@ -33,6 +34,13 @@ _SKIPPED = {
 }
 # A file with one of these names is meant as text, so if it cannot be decoded that is an error and not a skip.
 _TEXT = r"\.(txt|md|csv|tsv|tab|json|jsonl|ndjson)$"
+# A binary file has control characters at its start, as an image does before any pages of text, or else a great many.
+# Text has next to none, even if it has a stray NUL.
+_BINARY = re.compile(
+    rb"(?:[^\0-\x08\x0e-\x1a\x1c-\x1f]{,64}[\0-\x08\x0e-\x1a\x1c-\x1f]){2}"
+    rb"|(?:[^\0-\x08\x0e-\x1a\x1c-\x1f]*[\0-\x08\x0e-\x1a\x1c-\x1f]){200}"
+)
+_ID = r"(?<![^.])(?=[^.]*\d)[^. ]*(?=\.\S)"  # a key on a path that has a digit, for which an error offers `*`
 
 # Project Gutenberg's wrapping. Each part is bounded, so that any other text in the same file stays.
 _HEADER = re.compile(
@@ -64,7 +72,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="the column or JSON field with the text, such as lyrics or post.body; give it again to join several "
-        "(default: the one with nearly all of the words)",
+        "(default: text)",
     )
     how.add_argument("--raw", action="store_true", help="take tables and JSON as they stand, markup and all")
 
@@ -73,10 +81,10 @@ def total_bytes(works: Works) -> int:
     return sum(len(text.encode()) for _, text in works)
 
 
-def some(names: Iterable[str], most: int = 4) -> str:
+def some(names: Iterable[str]) -> str:
     """The first few of these, each once."""
     names = list(dict.fromkeys(names))
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if names[6:] else "")
 
 
 def _why_skip(name: str, path: Path, in_folder: bool) -> str | None:
@@ -91,9 +99,7 @@ def _why_skip(name: str, path: Path, in_folder: bool) -> str | None:
         return "files that prepare.py wrote"
     with open(path, "rb") as file:
         head = file.read(4096)
-    # A tenth of random bytes are control characters. Text has next to none, even if it has a stray NUL.
-    is_binary = 20 * len(re.findall(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]", head)) > len(head)
-    return "binary files" if is_binary and not re.search(_TEXT, name) and not formats.WIDE.match(head) else None
+    return "binary files" if _BINARY.match(head) and not (re.search(_TEXT, name) or formats.WIDE.match(head)) else None
 
 
 class Source:
@@ -110,13 +116,11 @@ class Source:
         self.root = path if self.is_folder else path.parent
         self.names: list[str] = []  # of each document's file
         self.records = array("i")  # each document's place in its table or JSON, or 0
-        self.hashes = array("q")  # by which copies are found
         self.bounds = array("q", [1])  # in the buffer, where a line end precedes the first document
         self.buffer = bytearray(b"\n")  # UTF-8, in which the byte 0xff stands for the separator's tabs
-        self.files: dict[str, Numbers] = {}  # each one's documents, by its name under the root
-        self.taken: list[str] = []  # the flags that would choose the fields of each table or JSON file
-        self.letters = fields.Letters()  # in each field, over all of the files
-        self.unmatched = set(asked)  # the values of --field that no file has had yet
+        self.files: dict[str, Sequence[int]] = {}  # each one's documents, by its name under the root
+        self.fields = [name.casefold() for name in asked or ["text"]]
+        self.choices = Counter[str]()  # every field that was met, and how often
         self.skipped: dict[str, list[str]] = defaultdict(list)  # names, by the reason
 
         self._list_files()
@@ -130,26 +134,32 @@ class Source:
                 raise InputError(f"{name} is nested too deeply; flatten it, or give --raw") from None
             except UnicodeEncodeError:
                 raise InputError(f"{self.title(-1)} has a \\u escape for half of a character; mend it") from None
-            if len(self.names) > first:
-                self.files[name] = np.arange(first, len(self.names), dtype=np.int32)
-            else:
-                self.skipped["empty files, and files with no text"].append(name)
+            if numbers := range(first, len(self.names)):
+                self.files[name] = numbers
 
-        remedy = "give plain text without --field, or a table or JSON with words in it"
-        if self.letters:
-            remedy = f"give --raw to take it as it stands, or choose from {fields.suggest(self.letters)}"
-        if self.lost_share > fields.MOST_LOST:
-            problem = f"{self.lost_share:.0%} of {path} would be left out; do as these lines say, or move it out"
-            raise InputError(self._with_skips(problem))
-        if self.unmatched:
-            raise InputError(f"{path} has no field named {min(self.unmatched)!r}; {remedy}")
-        if not self.files:
-            raise InputError(self._with_skips(f"{path} has no text, or only numbers, ids and categories; {remedy}"))
         # The separator is a line of the fewest tabs that no document has. It is white space, which seen.py ignores,
         # so it is never taken for overlap and hides none.
         self.tabs = b"\t"
         while b"\n%b\n" % self.tabs in self.buffer:
             self.tabs += b"\t"
+
+        missing = [field for field in self.fields if field not in self.choices]
+        if missing and (asked or (self.choices and not self.files)):
+            problem = (
+                f"{path} has no text in a field named {missing[0]!r}; give one or more of the flags below, or --raw to "
+                "take it as it stands. A table needs a header that names its columns, and quotes round any cell that "
+                "holds a delimiter. Plain text takes no --field"
+            )
+        elif self.lost_share > MOST_LOST:
+            problem = f"{self.lost_share:.0%} of {path} would be left out; do as these lines say, or move it out"
+        elif not self.files:
+            problem = f"{path} has no text"
+        else:
+            return
+        commonest = dict.fromkeys(re.sub(_ID, "*", field) for field, _ in self.choices.most_common(50))
+        raise InputError(
+            self._with_skips(problem) + "".join(f"\nit has --field={shlex.quote(key)}" for key in commonest)
+        )
 
     def _list_files(self) -> None:
         """Find the files to read, in the same order on every system. The others are noted as skipped."""
@@ -166,7 +176,7 @@ class Source:
                 self.file_bytes[name] = path.stat().st_size
             if reason != _CLUTTER and reason in _SKIPPED.values():  # it may be a link to a folder
                 lost.append(sum(file.stat().st_size for file in [path, *path.rglob("*")]))
-        total = self.file_bytes.total()
+        self.total = total = self.file_bytes.total()
         if total > MAX_BYTES:
             raise InputError(f"the input is {total:,} bytes and the limit is {MAX_BYTES:,}; give a part of it")
         # How much prose such a file holds is not known, so both their size and their number count.
@@ -174,47 +184,51 @@ class Source:
 
     def share(self, names: Iterable[str]) -> float:
         """These files' share of the bytes that were read."""
-        return sum(self.file_bytes[name] for name in names) / (self.file_bytes.total() or 1)
+        return sum(self.file_bytes[name] for name in names) / self.total
 
     def _read(self, name: str, content: bytes, asked: list[str], raw: bool) -> None:
-        """Add a plain file, or the fields that --field names or, in a file with none of them, the main field."""
-        must_have_fields = bool(asked) and not self.is_folder
-        batches = None if raw or not content.strip() else formats.parse(content, name, asked, must_have_fields)
-        if not batches:
+        """Add the named fields of a table or JSON, or else the file as plain text."""
+
+        def skip(reason: str, size: float = 0, place: str = "") -> None:
+            """`size` is the bytes that may have been prose."""
+            self.skipped[reason].append(name + place)
+            self.lost_share += size / max(self.total, len(content), 1)
+
+        is_table = not raw and re.search(r"(?i)\.(csv|tsv|tab)$", name)
+        is_json = not raw and (re.search(r"(?i)\.(jsonl?|ndjson)$", name) or formats.STARTS_AS_JSON.match(content))
+        names = Counter[str]()  # of this file's fields
+        texts: Iterable[str]
+        if is_json:
+            texts = records = fields.Reader(self.fields, names).documents(formats.parse_json(content.decode()))
+        elif is_table or asked:
+            rows = tables.read(content, self.fields, skip)
+            names.update(next(rows))
+            texts = map("\n".join, rows)
+        self.choices.update(names)
+        if names.keys() & self.fields:
+            for record, text in enumerate(texts, 1):
+                if text.strip():
+                    self.add(name, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n"), record)
+                else:
+                    # A record of JSON that lacks the field may have its text under another key.
+                    size = len(content) / len(records) if is_json and not asked and names["text"] < len(records) else 0
+                    skip("records with no text, of which --field allows any number", size)
+        elif is_table or is_json:
+            skip("tables and JSON without the field", len(content))
+        else:
             text = content.decode()
             if re.search(r"OF TH\w+ PROJECT GUTENBERG", text):  # far quicker than the patterns
                 text = "".join(_FOOTER.sub("", part) for part in _HEADER.split(text))
-                self.skipped["Project Gutenberg's header and licence"].append(name)
+                skip("Project Gutenberg's header and licence")
             if text.strip():
                 self.add(name, text)
-            return
-
-        letters, columns = fields.survey(batches(), asked)
-        self.letters.update(letters)
-        chosen = []
-        for given in asked:
-            if found := fields.matching(letters, columns, given):
-                chosen += found
-                self.unmatched.discard(given)
-        if not chosen and not must_have_fields:
-            chosen, lost_share = fields.main_field(letters, columns)
-            if lost_share:
-                self.lost_share += lost_share * self.share([name])
-                self.skipped["text in other fields, which --field can add"].append(name)
-        self.taken.append(f"{fields.as_flags(chosen) or 'nothing'} of {name}")
-
-        records = (text for batch in batches() for text in fields.documents(batch, chosen))
-        for record, text in enumerate(records, 1):
-            if text.strip():
-                self.add(name, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n"), record)
             else:
-                self.skipped["records with no text"].append(name)
+                skip("empty files")
 
     def add(self, name: str, text: str, record: int = 0) -> int:
         """Keep a document, and return its number. A record is followed by the separator."""
         self.names.append(name)
         self.records.append(record)
-        self.hashes.append(hash(text.strip()))
         self.buffer += text.encode() + (b"\n\xff\n" if record else b"")
         self.bounds.append(len(self.buffer))
         return len(self.names) - 1
@@ -243,27 +257,26 @@ class Source:
         by_preference = sorted(
             self.files, key=lambda name: (name not in held_out, (self.root / name).is_symlink(), len(name))
         )
-        numbers = np.concatenate([self.files[name] for name in by_preference])
-        _, firsts = np.unique(np.take(self.hashes, numbers), return_index=True)
-        is_kept = np.zeros(len(numbers), bool)
-        is_kept[numbers[firsts]] = True
-        self.skipped["copies and links"] += itertools.compress(self.names, ~is_kept)
-        for name, numbers in self.files.items():
-            self.files[name] = numbers = numbers[is_kept[numbers]]
-            # In a folder, one file must not run into the next.
-            if self.is_folder and len(numbers) == 1 and not (text := self.text(numbers)).endswith("\n"):
-                numbers[0] = self.add(name, text + "\n")
+        hashes = set()
+        for name in by_preference:
+            kept = array("i")
+            for number in self.files[name]:
+                text = self.text([number])
+                if (digest := hash(text.strip())) in hashes:
+                    self.skipped["copies and links"].append(name)
+                elif self.is_folder and not text.endswith("\n"):  # one file must not run into the next
+                    kept.append(self.add(name, text + "\n"))
+                else:
+                    kept.append(number)
+                hashes.add(digest)
+            self.files[name] = kept
 
     def account(self) -> str:
-        """What was kept and skipped, and how tables and JSON were read."""
-        kept_bytes = self.sizes(*self.files.values()).sum()
-        report = f"read {self.file_bytes.total():,} bytes, which give {kept_bytes:,} bytes of text"
-        if self.taken:
-            typed = repr(f"\n{self.tabs.decode()}\n")  # in quotes, as a shell and --stop take it
-            report += (
-                f"\ntook {some(self.taken)}\nmost of the words are in {fields.suggest(self.letters)}"
-                f"\neach record ends with the separator {typed}; sample.py --stop {typed} stops there"
-            )
+        """What was read and skipped, and how records end."""
+        report = f"read {self.total:,} bytes"
+        if any(self.records):
+            separator = f"\n{self.tabs.decode()}\n"  # shown in quotes, as a shell and --stop take it
+            report += f"\neach record ends with the separator {separator!r}; sample.py --stop {separator!r} stops there"
         return self._with_skips(report)
 
     def _with_skips(self, report: str) -> str:
@@ -280,8 +293,8 @@ def files_to_score(paths: list[Path], encoding: str, fields: list[str], raw: boo
     for path in paths:
         source = Source(path, encoding, fields, raw)
         source.drop_copies()
-        system.warn(source.account())  # standard output may be JSON
+        warn(source.account())  # standard output may be JSON
         for name, numbers in source.files.items():
-            if len(numbers):
+            if numbers:
                 texts[str(source.root / name)] = source.text(numbers)
     return texts

@@ -8,12 +8,10 @@ import numpy as np
 
 from dataset import SPLITS, Splits, Works
 from extras.corpus import seen
-from extras.corpus.fields import MOST_LOST
-from extras.corpus.reading import Numbers, Source, some, total_bytes
-from extras.corpus.seen import Hashes
+from extras.corpus.reading import MOST_LOST, Numbers, Source, some, total_bytes
 from system import InputError, say
 
-_WORD = "(train|test|val(?:id|idation)?|dev)"
+_WORD = "(?:(?P<train>train)|(?P<test>test)|(?P<val>val(?:id|idation)?|dev))"
 _NAMED = rf"(?:^|[/.]){_WORD}(?:$|[/.])"  # as in dev/a.txt or wiki.test.tokens
 _LOOSELY_NAMED = rf"(?<![^\W\d_]){_WORD}(?![^\W\d_])"  # as in test_data.txt
 _SHARE = 0.05  # of the bytes, for val and for test. What they get is always between half and twice this
@@ -27,8 +25,7 @@ _WHOLE = 500  # bytes; a run does not know a whole document of this size by chan
 
 def _by_name(names: Iterable[str], pattern: str) -> dict[str, str]:
     """The split of each file whose name has this pattern."""
-    words = {name: match[1] for name in names if (match := re.search(pattern, name.lower()))}
-    return {name: word if word in SPLITS else "val" for name, word in words.items()}
+    return {name: str(match.lastgroup) for name in names if (match := re.search(pattern, name.lower()))}
 
 
 def _by_flag(source: Source, **paths: list[str]) -> dict[str, str]:
@@ -62,10 +59,7 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, N
     # Names can look like splits by chance, as with a story called train.txt or a folder of notes called dev. If they
     # would leave out much of the text, or hold out most of it, the user must choose.
     came_split = "train" in named.values()
-    if came_split:
-        is_doubtful = source.share(others) + source.lost_share > MOST_LOST
-    else:
-        is_doubtful = source.share(named) > 0.5
+    is_doubtful = source.share(others) + source.lost_share > MOST_LOST if came_split else source.share(named) > 0.5
     if is_doubtful:
         if not flagged:
             outcome = f"{some(others)} would be left out" if came_split else "nothing is named train"
@@ -86,17 +80,15 @@ def assign(source: Source, val: list[str], test: list[str]) -> tuple[dict[str, N
         source.drop_copies(where)
     say(source.account())
     if named:
-        say("by name: " + some([f"{name} is {split}" for name, split in where.items()], most=12))
+        say("by name: " + some([f"{name} is {split}" for name, split in where.items()]))
     splits = {}
     for split in SPLITS:
         files = [numbers for name, numbers in source.files.items() if where.get(name, "train") == split]
         splits[split] = np.concatenate([np.empty(0, np.int32), *files])
         if not len(splits[split]) and (files or split == "train"):
             raise InputError(f"--val and --test, or files' names, leave {split} no text of its own; name other files")
-    # A corpus that came without a test split is left without one.
+    # A corpus that came without a test split is left without one. A missing val is taken from train.
     wanted = [split for split in (["val"] if came_split else ["test", "val"]) if split not in where.values()]
-    if came_split and wanted:
-        say("no file is named for val, so it is taken from train")
     return splits, wanted
 
 
@@ -138,7 +130,9 @@ def _take(source: Source, free: Numbers, size: int, whole: int) -> tuple[Numbers
     return np.where(free == largest, head, free), np.array([tail])
 
 
-def fill(source: Source, given: dict[str, Numbers], wanted: list[str], shuffle: bool, known: Hashes | None) -> Splits:
+def fill(
+    source: Source, given: dict[str, Numbers], wanted: list[str], shuffle: bool, known: seen.Hashes | None
+) -> Splits:
     """Move text from train to the `wanted` splits. None of it is `known`: what a run has trained on."""
     free = given["train"]  # what may be held out
     old = Works()  # what may not
@@ -175,7 +169,7 @@ def fill(source: Source, given: dict[str, Numbers], wanted: list[str], shuffle: 
     return {"train": train_works, "val": source.works(held_out["val"]), "test": source.works(held_out["test"])}
 
 
-def refuse_known(held_out: Works, known: Hashes, run: str, remedy: str) -> None:
+def refuse_known(held_out: Works, known: seen.Hashes, run: str, remedy: str) -> None:
     """For text that somebody else chose to hold out."""
     old, _ = seen.sift(known, held_out)
     whole = set(held_out).intersection(work for work in old if total_bytes([work]) >= _WHOLE)
