@@ -132,7 +132,7 @@ def write(name: str, splits: Splits, tokenizer: Tokenizer) -> Json:
         tokens = tokenizer.encode(join(splits[split]))
         meta |= _describe(split, tokens, works, tokenizer)
         contents[f"{split}.bin"] = tokens.tobytes()
-    contents["meta.json"] = json.dumps(meta, indent=1).encode()
+    contents["meta.json"] = json.dumps(meta).encode()  # indenting would take far more memory
     with _lock(ROOT / name):
         make_room(name)
         # Staged inside the dataset's folder, so that deleting the folder deletes every copy of the text.
