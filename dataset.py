@@ -223,7 +223,7 @@ def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
 def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, length) of int64, each row from a uniformly drawn place."""
     starts = rng.integers(len(tokens) - length + 1, size=count)
-    return tokens[starts[:, None] + np.arange(length)].astype(np.int64)
+    return np.lib.stride_tricks.sliding_window_view(tokens, length)[starts].astype(np.int64)
 
 
 def spread(tokens: np.ndarray, count: int) -> np.ndarray:

@@ -87,7 +87,7 @@ def test_impossible_requests_are_refused(run):
 def test_files_are_evaluated_apart_and_python_agrees_with_the_command(run):
     loaded, text = load_run(run), "the otter sees 日本\x1b.\n"
     Path("a.txt").write_bytes(text.replace("\n", "\r\n").encode())
-    Path("b.jsonl").write_text('{"id": "x1", "story": "a heron paints stones.\\n"}')
+    Path("b.jsonl").write_text('{"id": "x1", "text": "a heron paints stones.\\n"}')
     found = evaluated("run --input a.txt b.jsonl --order 2,0 --tokens")
     texts = text, "a heron paints stones.\n\t\n"  # a record ends in the separator
     assert list(found["works"].values()) == approx([loaded.score(text, [2, 0]) for text in texts])

@@ -35,7 +35,11 @@ def diary(*days, lines=12):
 
 
 def numbers(step, file):
-    return {file: "\n".join(f'"no {n}"' for n in range(0, 2000, step))}
+    return {
+        file: "\n".join(
+            f'{{"text": "no {n}"}}' if file.endswith("jsonl") else f'"no {n}"' for n in range(0, 2000, step)
+        )
+    }
 
 
 @pytest.mark.parametrize(

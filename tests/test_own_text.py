@@ -148,7 +148,7 @@ def test_without_the_default_field_it_stops_and_offers_one_that_gives_the_text(n
 def test_no_value_of_an_unnamed_column_is_ever_read():
     rng = random.Random(0)
     read_count = 0
-    for _ in range(400):
+    for _ in range(500):
         header = rng.sample(["Text", "email", "from", "role"], rng.randint(2, 4))
         said = [rng.choice(["so", "so, so", 'a "b"\nc;d', "a\tb|c"]) + f" {i}" for i in range(60)]
         secret = rng.choice(["PRIVATE@a.b", "PRIVATE, or so", "PRIVATE\nPRIVATE"])
@@ -157,6 +157,8 @@ def test_no_value_of_an_unnamed_column_is_ever_read():
         for _ in range(rng.choice([0, 2, 20])):
             odd = rng.choice([["Week 1"], [], ["PRIVATE"] * 5, ["PRIVATE"] * len(header) + [""]])
             rows.insert(rng.randrange(len(rows)), odd)
+        if rng.random() < 0.1:  # a second table, with its columns in another order
+            rows += [row[::-1] for row in [header, *rows]]
         content = rng.choice(["", "Text\n", "Notes, 2020\n\n"]) + table([header, *rows], rng.choice(",;\t|"))
         name, content, field = rng.choice(
             [

@@ -11,7 +11,7 @@ MODEL = Path(__file__).resolve().parent.parent / "pretrained/shuffle_tuned.pt"
 PASSAGE = "MILLER.\nGood morrow, sir. The river took my wheel,\nAnd I must beg my bread until the spring.\n"
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # of files that earlier tests left open
 def test_it_opens_quietly_and_keeps_its_score(capsys):
     run = checkpoint.load_run(MODEL)
     assert capsys.readouterr() == ("", "")

@@ -32,7 +32,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     parser.add_argument("--shuffle", action="store_true", help="the input is a list: hold out random lines")
     for split in "val", "test":
         parser.add_argument(
-            f"--{split}", action="extend", nargs="+", default=[], metavar="FILE", help=f"paths for {split}"
+            f"--{split}", action="extend", nargs="+", default=[], metavar="FILE", help=f"files or folders for {split}"
         )
     args = parser.parse_args(argv)
 

@@ -71,7 +71,10 @@ def read(content: bytes, names: list[str], skip: Callable) -> Iterator[Row]:
     columns = [i for name in names for i, cell in enumerate(header) if _name(cell) == name]
     width = max(i for i, cell in enumerate(header, 1) if cell.strip())  # a spreadsheet pads rows with empty cells
     for line, cells in rows:
+        # Tables that were joined repeat their header. If it has changed, the text may now be in another column.
+        if cells != header and len(set(map(_name, cells)).intersection(filled)) > 1:
+            raise InputError(f"line {line} is another header; give each table a file of its own")
         if not width <= len(cells) <= len(header) or "".join(cells[width:]).strip():
             skip(_MISFITS, len(delimiter.join(cells).encode()), f" line {line}")
-        elif cells != header:  # tables that were joined repeat their header
+        elif cells != header:
             yield [cells[i] for i in columns if cells[i]]
