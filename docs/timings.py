@@ -26,7 +26,7 @@ MODELS = {
 }
 PYTHON = """-c "import checkpoint, dataset, os, settings, train; {}; print('loaded', flush=1); {}; os._exit(0)" """
 # A model so small that a step is nearly all overhead.
-TINY = "settings.Config(n_embd=4, n_head=1, block_size=4, dropout=0, device='cpu', dtype='float32', compile=False)"
+TINY = "settings.Config(n_embd=4, n_head=1, block_size=4, batch_size=2, dropout=0, device='cpu', compile=False)"
 
 
 def seconds(command: str, checkout: str = CHECKOUTS[-1], until: str = "\0") -> float:
