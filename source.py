@@ -100,15 +100,16 @@ def short_hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
-def _outline(node: object) -> object:
+def _outline(node: object) -> str:
     """A syntax tree without the empty fields and pieces of f-strings, which differ between versions of Python."""
     if isinstance(node, list):
-        return list(map(_outline, node))
+        return ",".join(map(_outline, node))
     if not isinstance(node, ast.AST):
-        return None if node is None else ascii(node)
+        return ascii(node)
     if isinstance(node, ast.JoinedStr):
         node.values = [piece for piece in node.values if getattr(piece, "value", None) != ""]
-    return type(node).__name__, {name: part for name, child in ast.iter_fields(node) if (part := _outline(child))}
+    parts = [f"{name}={_outline(part)}" for name in node._fields if (part := getattr(node, name)) not in (None, [])]
+    return f"{type(node).__name__}({' '.join(parts)})"
 
 
 @functools.cache

@@ -178,7 +178,7 @@ def test_the_model_needs_only_torch_and_numpy():
 
 def test_the_codes_hash_is_the_same_in_every_version_of_python():
     code = b"for a, b in c:\n  def f(): return f'{a:{b}}{\"x\"!r}'\n"  # which ast.unparse and ast.dump vary on
-    assert source.digest(code) == "847dc362" != source.digest(code.replace(b"!r", b""))
+    assert source.digest(code) == "92ed66ac" != source.digest(code.replace(b"!r", b""))
 
 
 def test_a_new_term_is_logged_as_its_mean_over_micro_batches(monkeypatch):
