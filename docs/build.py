@@ -228,7 +228,7 @@ def timings() -> str:
     columns = {"": "scale model", "scale": "scale model", "full": "full size", "quick": "tuned recipe"}
     _, *rows = csv.reader((RECORDS / "timings.csv").read_text().splitlines())
     for model, command, times_larger, seconds, *_ in rows:
-        if times_larger == "10":
+        if times_larger == "10" and model in columns:
             lines[command] |= {"command": f"`{command.strip()}`", columns[model]: f"{float(seconds):.1f}"}
     return report.table(list(lines.values()))
 
