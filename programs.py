@@ -114,11 +114,16 @@ ENSEMBLE_DEPTHS = 3
 KEPT_DRAWS = 334 * ENSEMBLE_DEPTHS  # sampled orders in a checkpoint, so that using it never runs the sampler's code
 
 
-def depths(cfg: Config) -> list[int]:
-    """The lengths of many orders, from the first step to the last, so that a sampler need not declare its depth."""
+def over_the_run(cfg: Config) -> list[Order]:
+    """Many orders, from the first step to the last."""
     rng = np.random.default_rng(0)
     steps = [(cfg.max_iters - 1) * i // (_DEPTH_DRAWS - 1) for i in range(_DEPTH_DRAWS)]
-    return [len(draw(cfg, rng, step)) for step in steps]
+    return [draw(cfg, rng, step) for step in steps]
+
+
+def depths(cfg: Config) -> list[int]:
+    """Measured, so that a sampler need not declare its depth."""
+    return list(map(len, over_the_run(cfg)))
 
 
 def looped(cfg: Config, depth: int) -> list[Order]:

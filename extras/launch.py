@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -101,17 +102,12 @@ class Journal(journal.Journal):
             self.tracker.summary["result_bpb"] = result["val_bpb"]
 
 
-def read_by_sampler(config: Values) -> set[str]:
-    """The options that a run's sampler reads, which may be the user's own. The run's length is not one of them."""
-    names = set()
-
-    class Watched(options.Config):
-        def __getattribute__(self, name: str) -> Any:
-            names.add(name)
-            return super().__getattribute__(name)
-
-    programs.depths(Watched(**config))
-    return names & config.keys() - {"max_iters"}
+def moves_the_orders(cfg: settings.Config, name: str, value: object) -> bool:
+    """Whether the run's sampler would give other orders if this option had this value."""
+    try:
+        return programs.over_the_run(replace(cfg, **{name: value})) != programs.over_the_run(cfg)  # type: ignore[arg-type]
+    except Exception:  # the sampler cannot even use that value
+        return True
 
 
 class Launch(launch.Launch):
@@ -164,7 +160,10 @@ class Launch(launch.Launch):
                 + self.notes.get("init_from", "")
             )
         if program == config["program"] and program in programs.SAMPLERS:
-            inherited |= {name: config[name] for name in read_by_sampler(config)}
+            # The sampler may also depend on options of the user's own. The run's length is never inherited.
+            for name, value in vars(self.cfg).items() - config.items():
+                if name != "max_iters" and moves_the_orders(self.schema(**config), name, value):
+                    inherited[name] = config[name]
             self.cfg, _ = settings.resolve(self.schema, self.request.files, flags, shape | inherited)
         name = self.cfg.dataset
         if name not in prepare.BUILT_IN and not dataset.exists(name):

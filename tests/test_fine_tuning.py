@@ -119,3 +119,10 @@ def test_the_dataset_and_the_sampler_are_inherited_unless_others_are_named(toy, 
     with refused("sampler of its own"):
         child("own")
     assert child("own", "mine.py").spectral_start == 2  # which stands for an option of the user's own
+
+
+def test_a_sampler_that_copies_the_config_passes_on_no_other_option(toy):
+    Path("mine.py").write_text("import dataclasses\n" + SANDWICH.replace("4)", "dataclasses.replace(cfg).n_layer)"))
+    fit("parent", "mine.py", "--n_layer=4", "--overwrite", "--muon_lr=0.05")
+    cfg = train.run("mine.py", init_from="parent", max_iters=1, compile=False).cfg
+    assert cfg.out_dir != "parent" and cfg.muon_lr != 0.05 and not result("parent")["fine_tuned_from"]
