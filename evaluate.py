@@ -121,7 +121,7 @@ def refuse_leak(model: GPT, tokens: np.ndarray, order: Order) -> None:
 @torch.no_grad()
 @hardware.tf32(False)
 def fixed_losses(model: GPT, order: Order, length: int = 128) -> np.ndarray:
-    """The loss on each of some fixed tokens, some of which recur. These tell whether two models compute the same."""
+    """The loss on each token of a fixed text with repeats. These tell whether two models compute the same."""
     steps = np.arange(min(model.config.block_size, length) + 1)
     tokens = model.as_tensor((97 + 41 * (steps.cumsum() % 53)) % model.config.vocab_size)
     with hardware.fixed_randomness(tokens.device):

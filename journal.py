@@ -119,7 +119,7 @@ class Journal:
         self.token_counts = np.bincount(spread(training.tokens, 2**20), minlength=data.tokenizer.vocab_size)
         self.run = self.run_class(self.cfg, self.facts(), training.averaged_model, Path())
         self.stats.commit, self.stats.hardware = self.run.facts.commit, training.describe()
-        self.as_built = copy.deepcopy(training.averaged_model)
+        self.as_built = copy.deepcopy(training.averaged_model)  # with the attributes that loading would give it
         self.looped, self.sampled = programs.candidates(self.cfg)
         self.early_steps = self.early_evaluations(self.cfg)
         self.columns = _COLUMNS
@@ -169,7 +169,7 @@ class Journal:
                 total=self.cfg.max_iters,
                 initial=self.training.steps,
                 bar_format="{percentage:3.0f}%|{bar}| {desc}",
-                disable=None,  # unless it is on a terminal
+                disable=None,  # it shows only on a terminal
             )
             with self.bar:
                 yield

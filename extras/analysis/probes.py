@@ -41,7 +41,8 @@ def probe(run: Run, own: Order, text: str | None, split: str) -> dict[str, Any]:
         by_depth = programs.looped(cfg, max(depths))
     else:  # a sampler of the user's may never loop all of the blocks, so take one of its own orders of each depth
         sampled = sorted({len(order): order for order in run.facts.draws or [own]}.values(), key=len)
-        by_depth = sampled[:: -math.ceil(len(sampled) / MOST_DEPTHS)][::-1]
+        every = math.ceil(len(sampled) / MOST_DEPTHS)
+        by_depth = sampled[(len(sampled) - 1) % every :: every]  # so that the deepest is among them
     permuted = [rng.permutation(own).tolist() for _ in range(REARRANGEMENTS)]
     left_out = [[i for i in own if i != block] for block in range(cfg.n_layer)]
     known: dict[tuple[int, ...], Bits] = {}
