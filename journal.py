@@ -121,7 +121,7 @@ class Journal:
         self.stats.commit, self.stats.hardware = self.run.facts.commit, training.describe()
         self.as_built = copy.deepcopy(training.averaged_model)  # with the attributes that loading would give it
         self.looped, self.sampled = programs.candidates(self.cfg)
-        self.early_steps = self.early_evaluations(self.cfg)
+        self.regular_steps, self.other_steps = self.evaluations(self.cfg)
         self.columns = _COLUMNS
         self.unwritten = True  # log.csv has to be written whole, and not just added to
         self.clock: tuple[int, float] | None = None  # the first step's number and time
@@ -232,17 +232,21 @@ class Journal:
 
     # ---- Evaluating during training ----
 
-    def early_evaluations(self, cfg: Config) -> set[int]:
-        """A user's text may be memorized before the first eval_interval is over. So after one epoch, it is also
-        evaluated whenever the steps have grown by a quarter, until that is further apart than the interval."""
-        steps, step = set(), math.ceil(self.training.steps_per_epoch())
-        while cfg.dataset not in prepare.RESERVED and step < min(cfg.max_iters, 4 * cfg.eval_interval):
-            steps.add(step)
-            step += math.ceil(step / 4)
-        return steps
+    def evaluations(self, cfg: Config) -> tuple[range, set[int]]:
+        """The steps after which a run of this config is evaluated: the regular ones, and the others."""
+        regular = range(cfg.eval_interval, cfg.max_iters + 1, cfg.eval_interval)
+        others = [cfg.max_iters]
+        # A user's text may be memorized before the first eval_interval is over. So after one epoch, it is also
+        # evaluated whenever the steps have grown by a quarter, until that is further apart than the interval.
+        if cfg.eval_early and cfg.dataset not in prepare.RESERVED:
+            step = math.ceil(self.training.steps_per_epoch())
+            while step < min(cfg.max_iters, 4 * cfg.eval_interval):
+                others.append(step)
+                step += math.ceil(step / 4)
+        return regular, {step for step in others if step not in regular}
 
     def evaluates_after(self, steps: int) -> bool:
-        return steps % self.cfg.eval_interval == 0 or steps == self.cfg.max_iters or steps in self.early_steps
+        return steps in self.regular_steps or steps in self.other_steps
 
     def window(self, order: Order) -> tuple[int, int]:
         """The stride and context of evaluations during training. These are the cheapest."""

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import dataset
 import hardware
+import prepare
 import system
 from system import HERE, InputError
 
@@ -96,6 +97,7 @@ class Config:
     ema_decay: float = key(0.999, "decay of the moving average of the weights, which is what gets evaluated", 0, 1)
     # evaluation, logging and hardware
     eval_interval: int = key(250, "steps between evaluations on val; each also saves a checkpoint", 1)
+    eval_early: bool = key(True, "on your own text, evaluate more often at first; --eval_interval turns this off")
     eval_tokens: int = key(131_072, "tokens of val that choose the checkpoint and order; the result uses all", 2)
     eval_order: str = key("", "evaluate only this order, such as 0,1,1,5; by default the best of several on val")
     log_interval: int = key(10, "steps between rows of log.csv", 1)
@@ -347,6 +349,9 @@ def resolve(
         )
     cfg = schema(**values | settled)
     cfg.out_dir = os.path.expanduser(cfg.out_dir)  # a shell leaves the ~ in --out_dir=~/run alone
+
+    if "eval_interval" in flags and cfg.dataset not in prepare.RESERVED:  # those are never evaluated early
+        cfg.eval_early = flags.get("eval_early", False)
 
     notes = _without_effect(cfg, from_files | flags)
     for name, value, path in assignments:

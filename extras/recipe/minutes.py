@@ -73,7 +73,7 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
         cfg.check()
     if "compile" not in flags and cfg.minutes < _COMPILING_PAYS_MINUTES:
         cfg.compile = False
-    chosen["compile"] = cfg.compile
+    chosen |= {"compile": cfg.compile, "eval_early": cfg.eval_early}
 
     training = launched.training_class(cfg, data)
     log = launched.journal_class(training)
@@ -92,9 +92,8 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
         return {"max_iters": steps} | {name: getattr(cfg, name) if name in flags else scaled[name] for name in scaled}
 
     def seconds(steps: int) -> float:
-        planned = replace(cfg, **schedule(steps))
-        early = [step for step in log.early_evaluations(planned) if step % planned.eval_interval]
-        return steps * step_seconds + (math.ceil(steps / planned.eval_interval) + len(early)) * eval_seconds
+        regular, others = log.evaluations(replace(cfg, **schedule(steps)))
+        return steps * step_seconds + (len(regular) + len(others)) * eval_seconds
 
     most_steps = int(budget_seconds / step_seconds)
     if cfg.max_epochs:
