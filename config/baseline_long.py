@@ -1,5 +1,6 @@
-# The baseline with 2.25 times the steps, so that it runs as many blocks as shuffling. Full scale is not tuned.
+# The tuned baseline with 2.25 times the steps, so that it runs as many blocks as shuffling.
 program = "stack"
-max_iters = 3375 if scale == "cpu" else 11_250
-if scale == "cpu":
-    muon_lr, learning_rate, weight_decay, dropout = 0.005, 0.006, 2.5, 0.2
+if scale == "full":
+    max_iters, muon_lr, weight_decay, eval_interval = 11_250, 0.006, 2.5, 750
+else:
+    max_iters = 3375

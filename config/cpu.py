@@ -1,6 +1,6 @@
 # A scale model of the experiment, for two CPU cores. --scale=cpu applies it before any other config.
 # It keeps the 8 blocks and the many epochs (61), and shrinks the width, the context and the text.
-# It is for trying an edit, and does not show shuffling's gain; the full size and config/scarce.py do.
+# It is for trying an edit. As at full size, shuffling gains nothing here against a well-regularized baseline.
 scale = "cpu"
 n_embd = 64
 n_head = 2

@@ -2,4 +2,7 @@
 program = "loop"
 n_layer = 2
 min_loops, max_loops = 2, 16
-max_iters = 3000 if scale == "cpu" else 20_000
+if scale == "full":
+    eval_interval = 500
+else:
+    max_iters = 3000

@@ -1,4 +1,4 @@
-# The tuned recipe, sized for the text, the time and the machine: python train.py config/quick.py --dataset=book
+# The recipe, sized for the text, the time and the machine: python train.py config/quick.py --dataset=book
 # The constants were fitted on val, in one-seed trials of up to an hour on a CPU, with texts of 50 KB to 5 MB.
 # Those for a GPU rest on two runs on an H100. Beyond that, the formulas extrapolate. docs/recipe.md has the scores.
 import math
