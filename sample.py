@@ -18,7 +18,7 @@ from typing import Any
 import system  # isort: skip (first, since it says how to install any missing package)
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import hardware
 from dataset import Tokenizer
@@ -32,30 +32,55 @@ _ROUNDING = 1e-3  # by which a logit may differ when it is computed in other sha
 
 def predictor(model: GPT, order: Order, longest: int) -> Predictor:
     """For one sample of at most `longest` tokens. It keeps keys and values, unless an edit rules that out."""
-    block_size = model.config.block_size
+    length = min(longest, model.config.block_size)
 
     @functools.cache
-    def checked_cache() -> KeyValueCache | None:
+    def checked_cache() -> KeyValueCache:
         """Try the shortcut at the sample's full length, since an edit may act only over long distances."""
-        length = min(longest, block_size)
         # Many different tokens, and then a phrase over and over, for an edit that copies from the context.
         tokens = [i % (model.config.vocab_size if i < length // 2 else 3) for i in range(length)]
-        with contextlib.suppress(Exception):
-            cache = KeyValueCache(model, order)
-            plain = cache.read(tokens)
-            cache.length -= 2  # so that the last two tokens are read again, one at a time
-            if torch.cat([cache.read(tokens[:-1]), cache.read(tokens)]).allclose(plain[-2:], rtol=0, atol=_ROUNDING):
-                cache.length = 0
-                return cache
-        return None
+        cache = KeyValueCache(model, order)
+        plain = cache.read(tokens)
+        cache.length -= 2  # so that the last two tokens are read again, one at a time
+        if not torch.cat([cache.read(tokens[:-1]), cache.read(tokens)]).allclose(plain[-2:], rtol=0, atol=_ROUNDING):
+            raise RuntimeError("the cache changes the logits")
+        cache.length = 0
+        return cache
+
+    # Once the window slides, every position loses a token of its context, so nothing can be kept.
+    return with_shortcut(model, order, lambda tokens: checked_cache().read(tokens)[-1], length)
+
+
+def with_shortcut(model: GPT, order: Order, shortcut: Predictor, most_tokens: float) -> Predictor:
+    """Predict by the shortcut up to that many tokens, or until it first raises an error, and then by a plain pass."""
 
     def predict(tokens: list[int]) -> Tensor:
-        # Once the window slides, every position loses a token of its context, so nothing can be kept.
-        if len(tokens) <= block_size and (cache := checked_cache()):
-            return cache.read(tokens)[-1]
-        return model(model.as_tensor([tokens[-block_size:]]), order=order)[0][0, -1]
+        nonlocal most_tokens
+        if len(tokens) <= most_tokens:
+            with contextlib.suppress(Exception):
+                return shortcut(tokens)
+            most_tokens = 0
+        return model(model.as_tensor([tokens[-model.config.block_size :]]), order=order)[0][0, -1]
 
     return predict
+
+
+class SamePath:
+    """What was kept of earlier tokens is valid only while each pass runs the same parts of the blocks in the same
+    order, which early exit or routing may change at any token. This raises an error as soon as a pass has not."""
+
+    def __init__(self, model: GPT) -> None:
+        self.paths: list[list[nn.Module]] = []  # of the first pass, and of the one in progress
+        for block in model.blocks:
+            for part in block.children():
+                part.register_forward_pre_hook(lambda part, _: self.paths[-1].append(part))
+
+    def checked(self, one_pass: Callable, *args: Any, **options: Any) -> Any:
+        self.paths = [*self.paths[:1], []]
+        output = one_pass(*args, **options)
+        if self.paths[-1] != self.paths[0]:
+            raise RuntimeError("this token took another path through the blocks")
+        return output
 
 
 class KeyValueCache:
@@ -65,6 +90,7 @@ class KeyValueCache:
         self.model = copy.deepcopy(model)  # since another thread may be using the original
         self.order, self.rope, self.length = order, model.rope, 0  # tokens that have been read
         self.kept: dict[int, Tensor] = {}  # each (2, 1, heads, T, head size)
+        self.same_path = SamePath(self.model)
         block: Any
         for block in self.model.blocks:
             block.attn.attend = functools.partial(self.attend, block.attn.attend)
@@ -73,7 +99,8 @@ class KeyValueCache:
     def read(self, tokens: list[int]) -> Tensor:
         """The logits of the tokens that are new. The first call reads any number of them, and a later one reads one."""
         self.places, self.model.rope = itertools.count(), self.rope[:, self.length :]
-        logits, _ = self.model(self.model.as_tensor([tokens[self.length :]]), order=self.order)
+        new = self.model.as_tensor([tokens[self.length :]])
+        logits, _ = self.same_path.checked(self.model, new, order=self.order)
         self.length = len(tokens)
         return logits[0]
 

@@ -12,6 +12,7 @@ import model
 import prepare
 import sample
 from checkpoint import load_run
+from extras.recipe import reuse
 from extras.recipe.additions import attend_nearby
 from model import GPT, Block
 
@@ -57,6 +58,20 @@ def test_kept_keys_and_values_give_the_plain_logits_whatever_the_edit(monkeypatc
     predict = sample.predictor(net, [2, 0, 2], 20)
     torch.testing.assert_close([predict(tokens[:n]) for n in range(3, 20)], expected, atol=1e-4, rtol=0)
     assert (lengths[-16:-3] == [1] * 13) == (edit == "none")
+
+
+@pytest.mark.parametrize("additions", [{}, ADDITIONS])
+def test_a_token_that_exits_early_gets_the_plain_logits_and_so_do_those_after_it(monkeypatch, additions):
+    def trunk(self, x, order, plain=GPT.trunk):
+        return plain(self, x, order[:1] if x[0, -1, 0] > 9 else order)
+
+    monkeypatch.setattr(GPT, "trunk", trunk)
+    net, order, tokens = random_model(**additions, block_size=32), [2, 0, 2], [*range(20), 36, *range(5)]
+    net.wte.weight.data[36, 0] = 99  # no probe has this token
+    predict = reuse.predictor(net, order, False) if additions else sample.predictor(net, order, len(tokens))
+    for n in range(3, len(tokens)):
+        expected = net(net.as_tensor(tokens[:n]), order=order)[0][0, -1]
+        torch.testing.assert_close(predict(tokens[:n]), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("additions", [{}, ADDITIONS])

@@ -1,5 +1,6 @@
 """How a model's score depends on its order, its blocks and what it can copy."""
 
+import contextlib
 import itertools
 import math
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 import evaluate
 import programs
@@ -93,13 +93,13 @@ def likeness(run: Run, own: Order, tokens: np.ndarray) -> list[list[float]]:
     T = min(run.cfg.block_size, len(tokens))
     rows = max(1, min(LIKENESS_TOKENS, len(tokens)) // T)
     idx = run.model.as_tensor(tokens[: rows * T]).view(rows, T)
-    half = own[: len(own) // 2]
-    states: list[Tensor] = []
-    normed: list[Tensor] = []  # the inputs of the final norm, which the recipe's model calls twice
-    with run.model.norm.register_forward_pre_hook(lambda _, args: normed.append(args[0])):
-        for order in [half, *([*half, i] for i in range(run.cfg.n_layer))]:
-            run.model(idx, order=order)
-            states.append(normed[-1].flatten(0, 1))
-    changes = torch.stack(states[1:]) - states[0]  # (blocks, tokens, C)
+    calls: list[tuple[Any, Any]] = []  # each block's arguments, which an edit may have added to
+    with contextlib.ExitStack() as hooks:
+        for block in run.model.blocks.children():
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True))
+        run.model(idx, order=own or [0])
+    (state, *args), options = calls[len(calls) // 2]
+    changes = torch.stack([block(state, *args, **options) - state for block in run.model.blocks])
+    changes = changes.flatten(1, -2)  # (blocks, tokens, C)
     changes = F.normalize(changes - changes.mean(1, keepdim=True), dim=-1)  # a constant tells nothing of a token
     return (torch.einsum("atc,btc->ab", changes, changes) / changes.size(1)).tolist()

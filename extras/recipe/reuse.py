@@ -5,6 +5,8 @@ earlier states are kept, for the pointer. An edit to the model may break this, s
 """
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ import evaluate
 import system
 from evaluate import Predictions, Span
 from programs import Order
-from sample import Predictor
+from sample import Predictor, SamePath, with_shortcut
 
 _TRIED_TOKENS = 8
 _ROUNDING = 1e-2  # by which a logit may differ when it is computed in other shapes; TF32 alone accounts for 2e-3
@@ -34,15 +36,17 @@ class Kept:
     When the context slides, its first states still reflect tokens that have left it, unless `forget` is set.
     """
 
-    def __init__(self, model: Any, order: Sequence[int] | None, forget: bool) -> None:
+    def __init__(self, model: Any, order: Sequence[int] | None, forget: bool, same_path: SamePath | None) -> None:
         config, depth = model.config, len(model.order if order is None else order)
         self.reach = depth * (config.window + 1) if config.window else config.block_size  # tokens behind a state
-        self.block_size, self.forget, self.new = config.block_size, forget, 0
+        self.block_size, self.forget, self.same_path, self.new = config.block_size, forget, same_path, 0
         self.states = model.wte.weight.new_zeros(1, 0, config.n_embd)
 
     def extend(self, trunk: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """What trunk(x) would give."""
         T, n = x.size(1), self.new
+        if self.same_path:
+            trunk = functools.partial(self.same_path.checked, trunk)
         slid = self.states.size(1) + n > T
         stale = self.reach + 1 if self.forget and slid else 0
         if stale + n >= T:
@@ -55,15 +59,15 @@ class Kept:
         return self.states
 
 
-def reader(model: Any, order: Sequence[int] | None, forget: bool = False) -> Reader:
+def reader(model: Any, order: Sequence[int] | None) -> Reader:
     """One that reuses states if the model allows it, and otherwise a plain one."""
     if holds(model, order):
-        return _reusing(model, order, forget)
+        return _reusing(model, order, forget=False)
     return lambda idx, new: model(idx, order=order)[0][0, -new:]
 
 
-def _reusing(model: Any, order: Sequence[int] | None, forget: bool) -> Reader:
-    kept = Kept(model, order, forget)
+def _reusing(model: Any, order: Sequence[int] | None, forget: bool, same_path: SamePath | None = None) -> Reader:
+    kept = Kept(model, order, forget, same_path)
 
     def logits(idx: Tensor, new: int) -> Tensor:
         view = copy.copy(model)  # since another thread may be using the model
@@ -128,16 +132,22 @@ def predictions(model: Any, tokens: np.ndarray, order: Order, spans: list[Span],
 
 def predictor(model: Any, order: Order, break_loops: bool) -> Predictor:
     """For sampling. Each call's tokens go on from those of the call before."""
-    model = copy.copy(model)
-    last_logits, read = reader(model, order, forget=True), 0
+    model, read = copy.copy(model), 0
+    watched = copy.deepcopy(model, {id(model.ngram): model.ngram})  # for SamePath's hooks; the n-gram is shared
+    last_logits = _reusing(watched, order, forget=True, same_path=SamePath(watched))
 
-    def logits(tokens: list[int]) -> Tensor:
+    def reusing(tokens: list[int]) -> Tensor:
         nonlocal read
         idx = model.as_tensor([tokens[-model.config.block_size :]])
         new, read = min(len(tokens) - read, idx.size(1)), len(tokens)
-        # The pointer feeds on its own output, since each repeat is a vote for the next.
-        model.silenced = _looping(tokens) if break_loops else []
         return last_logits(idx, new)[-1]
+
+    predict = with_shortcut(model, order, reusing, math.inf if holds(model, order) else 0)
+
+    def logits(tokens: list[int]) -> Tensor:
+        # The pointer feeds on its own output, since each repeat is a vote for the next.
+        model.silenced = watched.silenced = _looping(tokens) if break_loops else []
+        return predict(tokens)
 
     return logits
 
