@@ -83,8 +83,6 @@ def model_config(cfg: Config, tokenizer: Tokenizer) -> gpt.GPTConfig:
     """It gets every config option, so that a new one need not be declared twice."""
     config = gpt.GPTConfig()
     vars(config).update(vars(cfg), vocab_size=tokenizer.vocab_size)
-    if cfg.attn_dropout < 0:
-        config.attn_dropout = cfg.dropout
     return config
 
 
@@ -98,7 +96,15 @@ class Run:
     def __init__(self, cfg: Config, facts: Facts, model: gpt.GPT, path: Path) -> None:
         self.cfg, self.facts, self.model, self.path = cfg, facts, model, path
         self.device, self.tokenizer = next(model.parameters()).device, Tokenizer(facts.tokenizer)
-        self.order: Order = list(range(cfg.n_layer))  # that it is evaluated in
+
+    @property
+    def order(self) -> Order:
+        """The order that it is evaluated in, which the model holds."""
+        return self.model.order
+
+    @order.setter
+    def order(self, order: AnyOrder) -> None:
+        self.model.order = self.pick(order)
 
     @staticmethod
     def build_model(cfg: Config, tokenizer: Tokenizer) -> gpt.GPT:
@@ -196,7 +202,7 @@ class Run:
     def pick(self, order: AnyOrder) -> Order:
         if isinstance(order, str):
             return programs.parse(order, self.cfg.n_layer)
-        return self.order if order is None else programs.checked(list(map(int, order)), self.cfg.n_layer)
+        return programs.checked(list(map(int, self.order if order is None else order)), self.cfg.n_layer)
 
     def ensemble(self, count: int, seed: int = 0) -> list[Order]:
         """Orders from the run's sampler. The seed picks where to begin among those in the checkpoint."""
@@ -210,7 +216,9 @@ class Run:
         return [draws[(first + i) % len(draws)] for i in range(count)]
 
     def dataset(self) -> Dataset:
-        return prepare.reopen(self.cfg.dataset, self.facts.fingerprint, data_roots(self.path, vars(self.facts)))
+        """The run's dataset or, for Shakespeare, today's edition of it."""
+        roots = data_roots(self.path, vars(self.facts))
+        return prepare.reopen(self.cfg.dataset, self.facts.fingerprint, roots, self.tokenizer)
 
     def tokens(self, split: str) -> np.ndarray:
         """A split's tokens. Of train, only those that the run trained on."""
@@ -229,7 +237,7 @@ class Run:
         except RuntimeError as error:
             cause = str(error).splitlines()[1].strip(" \t.")
             raise InputError(f"{path} does not fit this model ({cause}); {how_to_open(path, state)}") from error
-        self.order = self.model.order = state["order"]
+        self.order = state["order"]
         if "check" in state and self.cfg.block_size == state["config"]["block_size"]:
             gap_nats = self.check_gap(state)
             self.faithful = gap_nats <= _ROUNDING_NATS
@@ -295,7 +303,8 @@ def write(path: Path, state: Stored) -> None:
 def read(path: Path) -> Stored:
     """A checkpoint, in today's format."""
     if not path.is_file():
-        raise InputError(f"there is no checkpoint at {path}; give a folder that train.py wrote, or a .pt file in one")
+        nearby = " or ".join(map(str, sorted(path.parent.glob("*.pt")))) or "a .pt file"
+        raise InputError(f"there is no checkpoint at {path}; give a folder that train.py wrote, or {nearby}")
     mtime_ns = path.stat().st_mtime_ns  # by which resuming can tell that another run has written it since
     try:
         with zipfile.ZipFile(path) as archive:

@@ -75,10 +75,12 @@ def runs(*given: Run | str | Path, control: str = "", csv: Path | None = None) -
         raise InputError("there is only one run here; give two or more to compare")
     found = {str(path): records.read(path) if path.suffix == ".json" else records.of_run(path) for path in paths}
     rows: Rows = {}
-    for name, record in zip(_short_names(paths), found.values(), strict=True):
+    for path, name, record in zip(paths, _short_names(paths), found.values(), strict=True):
         if "step" in record:
             name += f" (unfinished, at step {record['step']})"
-        records.add(rows, next((row for row in rows if records.belongs(record, rows[row])), name), record)
+        row = records.add(rows, next((row for row in rows if records.belongs(record, rows[row])), name), record)
+        if control and path == _path(control):
+            control = row
 
     (first, (original, *_)), *others = rows.items()
     for name, seeds in others:
@@ -112,7 +114,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = system.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run's folder, or a result file")
     parser.add_argument("--out", type=Path, default="runs/compare.png", help="the picture (default: %(default)s)")
-    parser.add_argument("--control", default="", metavar="ROW", help="take every gap from this row of the table")
+    parser.add_argument(
+        "--control", default="", metavar="ROW", help="take every gap from this run, or row of the table"
+    )
     args = parser.parse_intermixed_args(argv)
     if args.out.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out must end in .png, .svg or .pdf, not {args.out}")

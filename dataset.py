@@ -199,12 +199,21 @@ class Dataset:
                 "meta.json and run prepare.py again, or give another --dataset"
             ) from error
         self.fingerprint = fingerprint(self.meta)
+        self._encoded: dict[str, np.ndarray] = {}
+
+    def encode_with(self, tokenizer: Tokenizer) -> None:
+        """From here on, give the same text in another tokenizer's tokens. The files stay as they are."""
+        for split in SPLITS:
+            tokens = self._encoded[split] = tokenizer.encode(self.tokenizer.decode(self.tokens(split)))
+            self.meta |= _describe(split, tokens, self.meta[f"{split}_works"], tokenizer)
+        self.meta["tokenizer"] = tokenizer.spec
+        self.tokenizer, self.fingerprint = tokenizer, fingerprint(self.meta)
 
     def tokens(self, split: str) -> np.ndarray:
         """A new mapping on each call, because one that is kept would come to hold the whole file in memory."""
         if not self.meta[f"{split}_tokens"]:
             raise InputError(f"the dataset {self.name} has no {split} split; evaluate val, or another text")
-        return np.memmap(self._files[split], np.uint16, mode="r")
+        return self._encoded[split] if split in self._encoded else np.memmap(self._files[split], np.uint16, mode="r")
 
 
 def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
@@ -217,7 +226,10 @@ def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
                 return data
             problem = f"data/{name} has changed since this run trained on it"
     again = command("prepare", "--input", "FILE_OR_DIR", "--dataset", name, "--tokenizer_from", "RUN")
-    raise InputError(f"{problem}; make it with its old flags and text: {again} (evaluate.py --input FILE needs none)")
+    raise InputError(
+        f"{problem}; make it with its old flags and text: {again} (a built-in text takes no --input, and "
+        "SHAKESPEARE_SOURCE names an earlier edition). evaluate.py --input FILE needs no dataset"
+    )
 
 
 def random_windows(tokens: np.ndarray, length: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Evaluate a run in bits per byte (bpb), from a sliding window.
+"""Evaluate a run from a sliding window, in bits per byte (bpb), nats per token and perplexity.
 
 python evaluate.py [RUN]                     # val, with the run's own order; by default the newest run
 python evaluate.py RUN --split test --json
@@ -191,10 +191,11 @@ class Evaluation:
         """The text to evaluate."""
         if any(run.facts.fingerprint != self.run.facts.fingerprint for run in self.runs):
             raise InputError("these runs were trained on different datasets; evaluate each alone")
-        tokens = self.run.tokens(self.split)
         if self.split == "train" and self.run.cfg.train_tokens:  # a sample, which cuts across the documents
+            tokens = self.run.tokens("train")
             return [(tokens, [{"title": "train", "start": 0, "bytes": self.run.tokenizer.token_bytes[tokens].sum()}])]
-        return [(tokens, self.run.dataset().meta[f"{self.split}_works"])]
+        data = self.run.dataset()
+        return [(data.tokens(self.split), data.meta[f"{self.split}_works"])]
 
     def bits(self, part: Part, run: Run, order: Order, context: int) -> Bits:
         return run.bits(part[0], order, self.stride, context)
@@ -210,7 +211,7 @@ class Evaluation:
         """What --json prints."""
         totals: dict[str, float] = {}
         by_work, n_tokens, n_bytes = {}, 0, 0
-        for tokens, works in self.parts():
+        for tokens, works in (parts := self.parts()):
             bits = self.mixed_bits((tokens, works))
             for name, costs in bits.items():
                 totals[name] = totals.get(name, 0) + costs.sum(dtype=np.float64)
@@ -219,7 +220,10 @@ class Evaluation:
                 n_bytes += int(work["bytes"])
             n_tokens += len(tokens)
         _, orders, contexts = zip(*self.members, strict=True)
+        nats_per_token = totals["bpb"] * math.log(2) / (n_tokens - len(parts))  # a part's first token is not predicted
         return {name: total / n_bytes for name, total in totals.items()} | {
+            "loss": nats_per_token,
+            "perplexity": math.exp(nats_per_token),
             "kind": self.kind or ("ensemble" if self.members[1:] else "static"),
             "dataset": self.title,
             "split": self.split,
@@ -239,6 +243,7 @@ class Evaluation:
         if self.members[1:]:
             orders = f"{len(self.members)} orders" + (f" of {len(self.runs)} runs" if self.runs[1:] else "")
         say(f"{self.title} {self.split}: {result['bpb']:.4f} bpb ({self.run.method(result)}, {orders})")
+        say(f"  loss {result['loss']:.4f} nats per token, perplexity {result['perplexity']:.2f} (with this tokenizer)")
         if 1 < len(result["works"]) <= 50:  # --json lists them all
             for title, score in result["works"].items():
                 say(f"  {score:.4f}  {title}")

@@ -37,7 +37,7 @@ class GPTConfig:
     mlp_ratio: int = 4
     shared_mlp: bool = False
     dropout: float = 0.3
-    attn_dropout: float = 0.3
+    attn_dropout: float = 0.3  # a negative value follows dropout
     # The post's other idea, which has nothing to do with the order: a layer that warps each MLP's input, so that its
     # function is smoother to learn. See spectral.py.
     spectral: bool = False
@@ -56,7 +56,7 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.order: Sequence[int] = range(config.n_layer)  # if a call names none; loading sets the best on val
+        self.order = list(range(config.n_layer))  # if a call names none; loading sets the best on val
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         nn.init.normal_(self.wte.weight, std=0.02)
         shared = MLP(config) if config.shared_mlp else None
@@ -99,8 +99,10 @@ class GPT(nn.Module):
         return soft_cap(logits.type_as(x))  # back in float32, if the matmul ran in half precision
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy, written out, which compiles to faster code than F.cross_entropy."""
-        return (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, targets[..., None])).mean()
+        """Cross-entropy, written out, which compiles to faster code than F.cross_entropy. It skips targets of -1."""
+        nats = logits.logsumexp(-1) - logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+        counted = targets >= 0
+        return (nats * counted).sum() / counted.sum().clamp(min=1)
 
     def as_tensor(self, tokens: ArrayLike) -> Tensor:
         """Tokens from a list or a NumPy array, as forward() takes them."""
@@ -128,7 +130,8 @@ class Block(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.n_head, self.dropout = config.n_head, config.attn_dropout
+        self.n_head = config.n_head
+        self.dropout = config.dropout if config.attn_dropout < 0 else config.attn_dropout
         self.attend = attend  # an attribute, so that a subclass of GPT can replace it
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
         self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)

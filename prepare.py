@@ -81,8 +81,8 @@ def _download(variable: str, urls: list[str], is_whole: Callable[[str], object])
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"{source} ({error})")
     raise DownloadError(
-        f"could not get {' or '.join(failures)}; try again, set {variable} to the path or URL of a copy of "
-        f"{urls[0]}, or use --dataset=pydoc"
+        f"could not get {' or '.join(failures)}; try again, or set {variable} to the path or URL of a copy of "
+        f"{urls[0]} (to train with no download, give --dataset=pydoc)"
     )
 
 
@@ -210,11 +210,25 @@ def ensure(name: str) -> None:
             main(["--dataset", name])
 
 
-def reopen(name: str, fingerprint: str, roots: list[Path]) -> Dataset:
-    """A run's dataset. A built-in one is prepared again only if none of these data folders has it."""
+def reopen(name: str, fingerprint: str, roots: list[Path], tokenizer: Tokenizer | None = None) -> Dataset:
+    """A run's dataset, from the first of these data folders in which it still has this fingerprint.
+
+    A built-in one is prepared if none of them has it. Given the run's tokenizer, any edition of Shakespeare will do,
+    since all hold out the same plays. (Another version of pydoc may hold out topics that the run trained on.)
+    """
     if not any(dataset.exists(name, root) for root in roots):
         ensure(name)
-    return dataset.reopen(name, fingerprint, roots)
+    try:
+        return dataset.reopen(name, fingerprint, roots)
+    except InputError:
+        if not (tokenizer and name in _SHAKESPEARES):
+            raise
+    ensure(name)
+    data = Dataset(name)
+    data.encode_with(tokenizer)
+    if data.fingerprint != fingerprint:
+        system.warn(f"note: data/{name} is not the edition that this model trained on, so scores may differ a little")
+    return data
 
 
 def main(argv: list[str] | None = None) -> None:

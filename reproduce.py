@@ -10,12 +10,12 @@
 
 Other --key=value flags go to train.py. The same command again skips what is finished and resumes the rest. A row whose
 config, dataset or code has changed is trained again as ROW~1, ROW~2 and so on, and the earlier ones stay in the table.
-Such a row is compared with its own earlier version, and any other with the baseline, unless you give --control.
-A sweep neither evaluates nor shows test, and trains a row only once if the swept option does not affect it.
+Such a row is compared with its own earlier version, a tuned row with the tuned baseline, and any other with the
+baseline or, without one, with the first row that you named. --control names one row for all of the gaps.
+A sweep neither evaluates nor shows test. It applies to every row but the one that --control names.
 """
 
 import argparse
-import contextlib
 import itertools
 import math
 import sys
@@ -43,6 +43,11 @@ from system import InputError, say
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
 
 
+def _config_file(row: str) -> Path:
+    row = report.ENSEMBLE_OF if row == "ensemble" else row
+    return Path(row if row.endswith(".py") else f"config/{row}.py")
+
+
 def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
     swept, axes = [], []
     for sweep in args.sweep:
@@ -51,21 +56,27 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
         axes.append([f"--{key}={value}" for value in values.split(",")])
     found: dict[str, Job] = {}
     for row in args.rows or report.ROWS:
-        row = report.ENSEMBLE_OF if row == "ensemble" else row
-        file = Path(row if row.endswith(".py") else f"config/{row}.py")
+        file = _config_file(row)
         seeds = args.seeds or ("1" if file.stem in LONG_ROWS else "1,2,3")
-        for seed, point in itertools.product(seeds.split(","), itertools.product(*axes)):
+        points = itertools.product(*([] if file.stem == args.control else axes))
+        for seed, point in itertools.product(seeds.split(","), points):
             job = Job([str(file), *flags, *point], seed, args.out, swept, args.reuse)
             if not (args.rows or report.ROWS[row] or job.cfg.scale == "full"):
                 continue
-            # Without the swept options that it ignores, a row is the same job at each of their values.
-            used = [flag for flag, option in zip(point, swept, strict=True) if not job.ignores(option)]
-            if len(used) < len(point):
-                with contextlib.suppress(InputError):  # another flag may contradict the default value
-                    job = Job([str(file), *flags, *used], seed, args.out, swept, args.reuse)
             if found.setdefault(job.label, job).folder != job.folder:
                 raise InputError(f"two different configs are both named {file.stem}; rename one")
     return sorted(found.values(), key=lambda job: job.cfg.seed)  # one seed of every row first
+
+
+def _control(args: argparse.Namespace, planned: list[Job]) -> str:
+    """The table's name for the row that --control names: one of this command's, or else one that is there already."""
+    for job in planned:
+        if job.files[0].stem == args.control:
+            return records.row_of(path) if (path := job.result()) else job.name
+    if not args.control:
+        return ""
+    finished = [*report.load(args.out, "cpu"), *report.load(args.out, "full")]
+    return report.find(args.control, [*finished, *(job.name for job in planned)])
 
 
 def _devices(name: str) -> list[str]:
@@ -92,7 +103,8 @@ def _finished_run(path: Path, device: str) -> tuple[Record, checkpoint.Run]:
 def measure(path: Path, args: argparse.Namespace) -> Record:
     """A finished run's result, with its test score and whatever else is asked for. docs/formats.md lists the fields."""
     record, run = _finished_run(path, args.device)
-    data = run.dataset()
+    # Another edition would not do, since the new scores stand beside the run's own.
+    data = prepare.reopen(run.cfg.dataset, run.facts.fingerprint, checkpoint.data_roots(run.path, vars(run.facts)))
     splits = ["val", "test"] if data.meta["test_tokens"] and not args.trial else ["val"]
 
     def scores(splits: list[str], orders: list[Order], like: Record) -> Record:
@@ -154,7 +166,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="apply this after each row")
     parser.add_argument("--reuse", action="store_true", help="keep finished runs of earlier code, marked in the table")
-    parser.add_argument("--control", default="", metavar="ROW", help="take every gap from this row of the table")
+    parser.add_argument("--control", default="", metavar="ROW", help="take every gap from this row, which is not swept")
     parser.add_argument("--hours", type=float, default=math.inf, help="save and stop after this long")
     parser.add_argument("--jobs", type=int, help="runs side by side (default: one per GPU, or per core)")
     parser.add_argument("--out", type=Path, default="results", help="for the results (default: %(default)s)")
@@ -175,6 +187,8 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         raise InputError(f"--record evaluates a run as it stands, so it takes no {[*args.rows, *flags][0]}")
     if not args.record and (args.trial or args.ensemble or args.adapt or args.probe or args.command):
         raise InputError("--trial, --ensemble, --adapt, --probe and --command go with --record RUN RECORD.json")
+    if args.control.endswith(".py"):
+        args.control = Path(args.control).stem
     return args, args.config + flags + ([] if args.device == "auto" else [f"--device={args.device}"])
 
 
@@ -189,9 +203,10 @@ def main(argv: list[str] | None = None) -> None:
     if args.report:
         if not (out / "records").is_dir():
             raise InputError(f"there are no result files in {out}; run reproduce.py without --report first")
-        return report.write(out, args.control, with_test=not args.sweep)
+        return report.write(out, _control(args, []), with_test=not args.sweep)
 
     planned = plan(args, flags)
+    _control(args, planned)  # so that a wrong name is refused before any training
     if not args.plan:  # a job's config and hash depend on its data, so that comes first
         report.make_room(out)
         for name in {job.cfg.dataset for job in planned}:
@@ -221,7 +236,8 @@ def main(argv: list[str] | None = None) -> None:
         runner.run(todo)
         failures = runner.failures
     if (out / "records").is_dir():
-        report.write(out, args.control, with_test=not args.sweep)
+        system.write_atomically(out / report.FIRST_ROW, planned[0].name.encode())
+        report.write(out, _control(args, planned), with_test=not args.sweep)
     if failures:
         raise InputError(f"{failures} of {len(todo)} runs failed (see above); the same command tries them again")
     if left := [job for job in todo if not job.result()]:

@@ -21,7 +21,11 @@ from system import HERE, InputError
 _LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal launch extras".split()
 _OURS = _LIBRARY + system.COMMANDS
 # These cannot change what is trained. (The code in a config file can, and is hashed apart.)
-_BYSTANDERS = "config/", "extras/analysis/", "extras/corpus/", "compare.py", "reproduce.py", "bench.py"
+# A dataset's fingerprint stands for the code that prepared it.
+_BYSTANDERS = tuple(
+    "config/ prepare.py sample.py compare.py reproduce.py bench.py extras/analysis/ extras/corpus/ "
+    "extras/recipe/adapt.py extras/recipe/bytewise.py".split()
+)
 _RELOADABLE = "model", "train", "programs"  # other files import names from the rest of ours, so those need a restart
 _PACKAGE = b"from " + b"layershuffle"  # in two parts, so that _read leaves this line alone
 _IMPORTS = re.compile(rb"(?m)^[^#\n]*\bimport ")
@@ -101,9 +105,11 @@ def short_hash(value: object) -> str:
 
 
 def _outline(node: object) -> str:
-    """A syntax tree without the empty fields and pieces of f-strings, which differ between versions of Python."""
+    """A syntax tree without docstrings, and without the empty parts that differ between versions of Python."""
     if isinstance(node, list):
-        return ",".join(map(_outline, node))
+        return ",".join(filter(None, map(_outline, node)))
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return ""
     if not isinstance(node, ast.AST):
         return ascii(node)
     if isinstance(node, ast.JoinedStr):
@@ -114,7 +120,7 @@ def _outline(node: object) -> str:
 
 @functools.cache
 def digest(content: bytes) -> str:
-    """A hash of a file that its comments, its layout and the version of Python do not change."""
+    """A hash of a file that its comments, docstrings and layout, and the version of Python, do not change."""
     try:
         return short_hash(_outline(ast.parse(content)))
     except (SyntaxError, ValueError):  # it is still being edited

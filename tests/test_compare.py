@@ -46,8 +46,8 @@ def test_compare_shows_what_differs_and_gives_two_single_runs_no_interval(run):
 
 
 def test_seeds_make_one_row_and_one_curve_at_the_posts_stride():
-    files = sorted(ROOT.glob("docs/records/full/baseline*.json"))
-    by_step, by_blocks, *_ = compare.runs(*files, control="baseline_decay", csv=Path("a.csv")).axes
+    files = sorted(ROOT.glob("docs/records/full/baseline-*.json")) + sorted(ROOT.glob("docs/*/full/baseline_decay*"))
+    by_step, by_blocks, *_ = compare.runs(*files, control=str(files[2]), csv=Path("a.csv")).axes
     plain, decayed = csv.DictReader(Path("a.csv").read_text("utf-8-sig").splitlines())
     assert (decayed["row"], decayed["val bpb"], plain["val gap [95%]"]) == ("`baseline_decay`", "1.5630", "+0.0477")
     ends = [records.read(file)["curve"][-1]["val_bpb"] for file in files[1:]]
@@ -70,25 +70,40 @@ def test_runs_share_no_gpu(monkeypatch):
         assert f"{runs} at a time" in output(reproduce, f"baseline --plan --device={device}")
 
 
-@pytest.mark.parametrize(
-    "arguments, runs",
-    [
-        ("baseline shuffle --sweep max_depth=8,12,32 --muon_lr 0.1", 4),
-        ("baseline spectral --sweep spectral_bins=8,16", 3),
-        ("mine.py --sweep max_depth=8,12", 2),
-    ],
-)
-def test_a_row_is_trained_once_if_the_swept_option_cannot_affect_it(arguments, runs):
-    Path("mine.py").write_text(SAMPLER)
+@pytest.mark.parametrize("control, runs", [("", 6), ("--control baseline", 4), ("--control config/baseline.py", 4)])
+def test_a_sweep_applies_to_every_row_but_the_control(control, runs):
+    arguments = f"baseline shuffle --sweep max_depth=8,12,32 --config config/scarce.py --muon_lr 0.1 {control}"
     assert f"{runs} of {runs} runs" in output(reproduce, f"{arguments} --seeds 1 --plan --device=cpu")
 
 
+def controls(arguments):
+    """Each row of the table that this command writes, with its control."""
+    output(reproduce, arguments)
+    (table,) = Path("results/tables").iterdir()
+    lines = csv.DictReader(table.read_text("utf-8-sig").replace("`", "").splitlines())
+    return {line["row"]: line["control"] for line in lines}
+
+
 @pytest.mark.slow
-def test_an_edited_model_may_read_any_swept_option():
-    code = copy_of_the_code("code")
-    with open(code / "model.py", "a") as model:
-        model.write("def scale(config): return config.max_depth")
-    assert "2 of 2" in script(code / "reproduce.py", *"baseline --seeds 1 --plan --sweep max_depth=8,9".split()).stdout
+def test_the_control_is_the_first_row_named_or_the_one_that_was_typed(toy):
+    for name in "zebra.py", "ant.py", "both.py":
+        Path(name).write_text(f"dropout = 0.{len(name)}" * (name != "both.py"))
+    rest = f"--config both.py --seeds=1 {FLAGS}"
+    assert controls(f"zebra.py ant.py {rest}") == {"zebra-both": "", "ant-both": "zebra-both"} == controls("--report")
+    for arguments in f"ant.py zebra.py {rest}", f"zebra.py ant.py {rest} --control ant.py", "--report --control ant":
+        assert controls(arguments) == {"zebra-both": "ant-both", "ant-both": ""}
+    for arguments in f"loop {rest}", "--report":
+        with refused("bee.*zebra"):
+            output(reproduce, arguments + " --control bee")
+    outputs = [path.read_text() for path in Path("runs").rglob("output.txt")]
+    assert len(outputs) == 2 and not any(".py " in text for text in outputs)  # no command that names the copy
+
+
+def test_a_tuned_row_is_compared_with_the_tuned_baseline():
+    shutil.copytree(ROOT / "docs/records/full", "results/records/full")
+    found = controls("--report")
+    assert {found[row] for row in ("shuffle_tuned", "loop_tuned", "baseline_long")} == {"baseline_tuned"}
+    assert {found[row] for row in ("shuffle", "loop", "baseline_tuned")} == {"baseline"}
 
 
 def test_an_edited_row_is_compared_with_its_earlier_version_and_a_failure_to_draw_costs_no_table(run, monkeypatch):
@@ -162,7 +177,9 @@ def test_an_edit_reaches_no_queued_seed_and_its_runs_stand_beside_the_earlier_on
     assert re.search(r"~1` +1 .*\(one seed\)", script(*arguments, "--seeds=1").stdout)
     shown = output(compare, shlex.join(map(str, sorted(Path("results").rglob("*-seed1.json")))))
     assert "-    return [2, 1, 0]\n+    return [1, 0]" in shown
-    config.write_text(SAMPLER + "# a comment")
+    config.write_text(f'"""A docstring."""\n{SAMPLER}# a comment')
+    (code / "model.py").write_bytes(original.replace(b"Run the blocks", b"Run those blocks"))
+    (code / "sample.py").write_bytes((ROOT / "sample.py").read_bytes().replace(b"0.8", b"0.9"))
     shown = script(*arguments).stdout
     assert "started" not in shown and re.search("`mine` +2 ", shown)
 
@@ -182,6 +199,13 @@ def test_it_goes_on_past_a_failure_and_from_where_the_time_ran_out(toy):
 
 @pytest.mark.slow
 def test_the_benchmark_times_each_path(toy, monkeypatch):
+    def fit(training, until):  # in no time but that of a made-up clock
+        seconds.append((until - training.steps) * (1 if training.cfg.compile else 4))
+        training.steps = until
+
+    seconds = []
     monkeypatch.setattr("hardware.compile_parts", lambda model, device: False)
-    plain, default = json.loads(output(bench, "--quick toy --rounds 1 --device cpu --json"))["rows"]
-    assert default["ratio"] == approx(default["tokens_per_s"] / plain["tokens_per_s"])
+    monkeypatch.setattr("train.fit", fit)
+    monkeypatch.setattr("time.perf_counter", lambda: sum(seconds))
+    plain, default = json.loads(output(bench, "--quick toy --rounds 2 --device cpu --json"))["rows"]
+    assert (plain["ratio"], default["ratio"], default["tokens_per_s"]) == (1, 4, 256 * default["batch_size"])

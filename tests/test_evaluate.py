@@ -37,7 +37,8 @@ def test_a_uniform_model_has_its_known_score_and_needs_no_dataset_for_a_text(run
     state["model"]["wte.weight"].zero_()
     torch.save(state, "uniform.pt")
     expected = (toy.meta["test_tokens"] - 1) * bits / toy.meta["test_bytes"]
-    assert evaluated("uniform.pt --split test --stride 7")["bpb"] == approx(expected)
+    found = evaluated("uniform.pt --split test --stride 7")
+    assert (found["bpb"], found["loss"], found["perplexity"]) == approx((expected, math.log(280), 280), 1e-5)
     shutil.rmtree("data")
     Path("a.txt").write_text(" theq")  # two tokens, and only the last byte is predicted
     assert evaluated("uniform.pt --input a.txt")["bpb"] == approx(bits) == load_run("uniform.pt").score(" theq")
@@ -79,6 +80,7 @@ def test_impossible_requests_are_refused(run):
         "run other --input toy.txt": "tokenizer",
         "flipped.pt": "damaged",
         "new.pt": "newer",
+        ".": "flipped.pt or new.pt",
     }.items():
         with refused(cause):
             evaluated(arguments)
@@ -107,6 +109,12 @@ def test_explain_agrees_with_plain_scores(run):
     probe = loaded.explain("121229191" + "0" * 7 + "12")  # to the second window, the last 2 is new again
     assert probe["likeness"][0][2] == approx(1, abs=1e-4) != probe["likeness"][0][1]
     assert [18 * part["share"] for part in probe["copying"].values()] == approx([5, 6, 7])
+
+
+def test_the_blocks_likeness_does_not_depend_on_what_an_edit_does_after_them(run, monkeypatch):
+    expected = np.array(load_run(run).explain(order=[0, 1, 2])["likeness"])
+    monkeypatch.setattr(GPT, "trunk", lambda self, x, order, plain=GPT.trunk: plain(self, x, order) / len(order))
+    assert load_run(run).explain(order=[0, 1, 2])["likeness"] == approx(expected)
 
 
 @pytest.mark.parametrize("flag, depth", [("--n_layer=1", 1), ("--program=shuffle", 6)])

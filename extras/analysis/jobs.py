@@ -11,8 +11,6 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -35,7 +33,6 @@ from system import InputError, say
 
 _LONGEST_TAG = 120  # characters; a row's name has to fit in a file's name
 _POLL_SECONDS = 30  # between looks at whether a run has measured its speed yet
-_METHODS = "programs.py", "spectral.py"  # their functions read a method's options, but run only with that method
 
 
 class Job:
@@ -79,29 +76,12 @@ class Job:
         if self.files[0].stem == ENSEMBLE_OF and cfg.program == "shuffle" and not swept:
             self.scores.add("ensemble")
 
-    def ignores(self, option: str) -> bool:
-        """Whether the option does nothing here: it needs a method that is off, and no other code can be reading it."""
-        switch = Config.marked("needs").get(option, "").removeprefix("--")
-        if not switch or vars(self.cfg).get(switch) or "+" in self.code:  # the user's own code may read anything
-            return False
-        without_it: Any = SimpleNamespace(**vars(self.cfg))
-        delattr(without_it, option)
-        try:
-            programs.depths(without_it)
-        except (AttributeError, TypeError):  # the sampler reads it
-            return False
-        code = source.gather(self.files)
-        text = b"".join(code[file] for file in source.for_training(code) if file not in _METHODS).decode()
-        # Leave out what runs only if the switch is on, and the checks of an option's range.
-        text = re.sub(rf"(?m)^( *)if \w+\.{switch}(:| and ).*\n(\1 .*\n)+|if .*:\s+raise .*", "", text)
-        return not re.search(rf"(\.|getattr\(.*|\[.){option}\b", text)
-
     def _versions(self) -> dict[Path, list[Record]]:
         """For ROW, ROW~1 and so on, up to the first unused name: this seed's file, and the results of all seeds."""
         versions = {}
         for number in itertools.count():
             row = f"{self.name}~{number}" if number else self.name
-            paths = [path for path in self.results.glob("*.json") if path.stem.rpartition("-seed")[0] == row]
+            paths = [path for path in self.results.glob("*.json") if records.row_of(path) == row]
             versions[self.results / f"{row}-seed{self.cfg.seed}.json"] = list(map(records.read, paths))
             if not paths:
                 break

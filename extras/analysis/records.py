@@ -123,16 +123,22 @@ def belongs(record: Record, row: list[Record]) -> bool:
     return all(alike(record, run) and record["seed"] != run["seed"] and "step" not in record | run for run in row)
 
 
-def add(rows: Rows, name: str, record: Record) -> None:
-    """Runs that are not alike are never pooled: the later's row gets a *."""
+def add(rows: Rows, name: str, record: Record) -> str:
+    """Returns the row's name. Runs that are not alike are never pooled: the later's row gets a *."""
     while not belongs(record, rows.setdefault(name, [])):
         name += "*"
     rows[name].append(record)
+    return name
+
+
+def row_of(path: Path) -> str:
+    """The row that a result file's name puts it in."""
+    return re.sub(r"-seed\d+$", "", path.stem)
 
 
 def load(path: Path) -> Rows:
     """A folder's ROW-seedN.json files by row."""
     rows: Rows = {}
-    for name, file in sorted((re.sub(r"-seed\d+$", "", file.stem), file) for file in path.glob("*.json")):
+    for name, file in sorted((row_of(file), file) for file in path.glob("*.json")):
         add(rows, name, read(file))
     return rows

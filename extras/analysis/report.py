@@ -8,6 +8,7 @@ import io
 import operator
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,12 +25,14 @@ if TYPE_CHECKING:  # the tables do not need matplotlib
     from matplotlib.figure import Figure
 
 HEADER = "<!-- reproduce.py writes this page, and replaces it each time. -->"
+FIRST_ROW = "records/first-row.txt"  # the one that was named first, so that --report gives the same table
 ENSEMBLE_OF = "shuffle_5m"
 ROWS = {  # in the order in which they run, the most telling first, with the post's val bpb
     "baseline": 1.6054,
     "shuffle": 1.5779,
-    "baseline_decay": None,  # the post lacks the three retuned rows, which run by default at full scale only
+    "baseline_tuned": None,  # the post lacks the four tuned rows, which run by default at full scale only
     "shuffle_tuned": None,
+    "baseline_long": None,
     "loop": 1.5842,
     "loop_tuned": None,
     "spectral": 1.6103,
@@ -39,6 +42,8 @@ ROWS = {  # in the order in which they run, the most telling first, with the pos
     "shared_ffn": 1.6200,
 }
 
+_BASELINE = r"baseline\b"
+_TUNED = r"(?!baseline_tuned)\w+_tuned\b|baseline_long\b"  # rows whose control is the tuned baseline
 _FLAG = re.compile(r"\+[^+~*]*")  # in a row's name
 _PARTS = re.compile(r"(?s)(.*?)(?: ± (\S+)| \[(\S+), (\S+)\])?(?: \((\w+ seeds?)\))?\Z")  # of a cell
 
@@ -78,11 +83,11 @@ def _configs(name: str) -> str:
     return re.split("[+~*]", name)[0]
 
 
-def _shared_flags(rows: Rows) -> list[str]:
+def _shared_flags(rows: Collection[str]) -> list[str]:
     return sorted(set.intersection(*(set(_FLAG.findall(name)) for name in rows)))
 
 
-def _shortened(name: str, rows: Rows) -> str:
+def _shortened(name: str, rows: Collection[str]) -> str:
     return _FLAG.sub(lambda flag: "" if flag[0] in _shared_flags(rows) else flag[0], name)
 
 
@@ -98,25 +103,39 @@ def as_shown(rows: Rows) -> Rows:
 
 
 def load(out: Path, scale: str) -> Rows:
-    """The post's rows, and then any others. Versions and swept values are in numerical order."""
+    """The baseline, the row that was named first, the post's rows and any others. Numbers in names are in order."""
     found = records.load(out / "records" / scale)
+    first = _configs((out / FIRST_ROW).read_text("utf-8")) if (out / FIRST_ROW).exists() else ""
 
-    def place(name: str) -> tuple[int, str]:
-        padded = re.sub(r"(?<=[=~])\d+", lambda number: number[0].zfill(20), name)
-        return [*ROWS, _configs(name)].index(_configs(name)), padded
+    def place(name: str) -> tuple[bool, bool, int, str]:
+        configs, padded = _configs(name), re.sub(r"(?<=[=~])\d+", lambda number: number[0].zfill(20), name)
+        return not re.match(_BASELINE, name), configs != first, [*ROWS, configs].index(configs), padded
 
     return as_shown({name: found[name] for name in sorted(found, key=place)})
 
 
+def find(control: str, names: Collection[str]) -> str:
+    """The one row that has this name, with or without the flags that all share, or else this first config file."""
+    same = {name for name in names if control in (name, _shortened(name, names))}
+    matches = same or {name for name in names if name.startswith((f"{control}-", f"{control}+"))}
+    if len(matches) != 1:
+        raise InputError(f"--control {control} does not name one row; choose from {', '.join(sorted({*names}))}")
+    return matches.pop()
+
+
 def _default_control(name: str, rows: Rows) -> str:
-    """Of the rows above it: its own last version, or else the baseline that differs least, or else the first row."""
-    above = list(rows)[: list(rows).index(name)]
+    """Its own last version, or else the baseline that differs least, or else the first row."""
+    names = list(rows)
+    above = names[: names.index(name)]
     if versions := [row for row in above if name.startswith(row.partition("~")[0] + "~")]:
         return versions[-1]
-    baselines = [row for row in above if re.match(r"baseline\b", row)] or list(rows)[:1]
+    like_the_first = [row for row in above if _configs(row) == _configs(names[0])]  # its versions and swept values
+    controls = [row for row in above if re.match(_BASELINE, row)] or like_the_first or [name]
+    if re.match(_TUNED, name):
+        controls = [row for row in names if re.match(r"baseline_tuned\b", row)] or controls
     own = rows[name][0]  # its code's hash begins with the baseline's if only its config file adds to that code
     return min(
-        baselines,
+        controls,
         key=lambda row: (len(records.differences([own, rows[row][0]])), rows[row][0]["code"] not in own["code"]),
     )
 
@@ -150,13 +169,14 @@ def _scores(name: str, rows: Rows, control: str) -> Line:
 def _method(name: str, rows: Rows) -> Line:
     """How a row was trained and evaluated."""
     seeds, first = rows[name], rows[name][0]
-    depths = "/".join(str(len(record["order"])) for record in seeds)
+    depths = [str(len(record["order"])) for record in seeds]
+    depth = depths[0] if len(set(depths)) == 1 else f"{', '.join(depths)} (one for each seed)"
     flags = "".join(_shared_flags(rows))
     return {
         "row": quoted(_shortened(name, rows)),
         "context, stride": f"{first['context']}, {first['stride']}",
         "val at its own context and stride": _score(seeds, "own_bpb"),
-        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depths}",
+        "evaluated as": f"ensemble of {len(first['orders'])}" if "orders" in first else f"static, depth {depth}",
         "parameters": str(first["parameters"]),
         "blocks run": f"{np.mean([record['block_passes'] for record in seeds]):.0f}",
         "minutes": f"{np.mean(list(map(minutes, seeds))):.1f}",
@@ -168,10 +188,7 @@ def _method(name: str, rows: Rows) -> Line:
 
 def lines(rows: Rows, control: str = "") -> tuple[list[Line], list[Line]]:
     """Each row's scores with its gap from the control, and how they were obtained."""
-    names = {_shortened(name, rows): name for name in rows}
-    control = names.get(control, control)
-    if control and control not in rows:
-        raise InputError(f"there is no finished row {control} to be the control; choose from {', '.join(names)}")
+    control = control and find(control, rows)
     scores = [_scores(name, rows, control or _default_control(name, rows)) for name in rows]
     return scores, [_method(name, rows) for name in rows]
 
@@ -283,11 +300,9 @@ def write(out: Path, control: str, with_test: bool) -> None:
     page, scales = f"{HEADER}\n# Results\n", {scale: rows for scale in ("cpu", "full") if (rows := load(out, scale))}
     for scale, rows in scales.items():
         say(f"\nScale: {scale}\n")
-        try:
-            scores, methods = lines(rows, control)
-        except InputError as error:  # the control may be still to come, or of the other scale
-            say(f"note: {error}")
-            scores, methods = lines(rows)
+        if control and control not in rows:  # it may be still to come, or of the other scale
+            say(f"note: {control} has no finished run at this scale, so it is not the control")
+        scores, methods = lines(rows, control if control in rows else "")
         if not with_test:
             scores = [line | {"test bpb": ""} for line in scores]
         say(summary(scores, methods, for_terminal=True) + "\n")
