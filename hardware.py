@@ -145,10 +145,12 @@ def compile_parts(model: "GPT", device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        cause = f"needs a working C++ compiler, and Triton on CUDA ({first_line(error)})"
-        if " " in torch.__file__:
-            cause = "cannot link while there is a space in the path of torch's folder, so install it elsewhere"
-        say(f"training eagerly: torch.compile {cause}; --compile=False skips this attempt")
+        failure = getattr(error, "inner_exception", error)  # torch wraps it
+        cause = first_line(getattr(failure, "output", failure))  # what the C++ compiler printed, if it ran
+        say(
+            f"training eagerly, since torch.compile failed ({cause}). It needs a working C++ compiler, and Triton on "
+            "CUDA; see docs/setup.md. --compile=False skips this attempt"
+        )
         return False
     # On a CPU, torch's own generator beats the compiled one, and gives the masks of an eager run.
     options: dict[str, Any] = {"dynamic": False, "options": {"fallback_random": device.type == "cpu"}}
@@ -171,7 +173,7 @@ def seed(device: torch.device, number: int) -> None:
 @contextlib.contextmanager
 def fixed_randomness(device: torch.device) -> Iterator[None]:
     """For the self-checks, in case an edited model leaves dropout on. The caller's random state is left as it was."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         seed(device, 0)
         yield
 

@@ -12,6 +12,7 @@ import io
 import json
 import math
 import os
+import shutil
 import textwrap
 import time
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 SHOWN_TOKENS = 60  # of the sample that a finished run shows
 _ROUNDING_NATS = 1e-3  # by which two copies of a model may differ on one token
 _WRITTEN = "ckpt.pt best.pt result.json log.csv curves.png source".split()  # by every run
+_STAGED = ".staged"
 _COLUMNS = "step loss depth train_bpb val_bpb lr grad_norm".split()
 _TITLES = {
     "loss": "training loss (nats per token, dropout on)",
@@ -88,6 +90,20 @@ def lock(folder: Path) -> contextlib.AbstractContextManager:
             return filelock.SoftFileLock(folder / ".in-use").acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"{folder} is in use by another training run; {remedy}") from None
+
+
+def set_aside(path: Path) -> None:
+    """Make room for a new file, since the old one may be the only copy of an edit."""
+    if path.exists():
+        path.rename(system.unused_name(Path(f"{path}.old")))
+
+
+def move_in_staged(folder: Path) -> None:
+    """Finish Journal.save_with(), which a kill may have cut off. Until ckpt.pt has left, nothing staged counts."""
+    if not (folder / _STAGED / "ckpt.pt").exists():
+        for new in (folder / _STAGED).glob("[!.]*"):
+            set_aside(folder / new.name)
+            system.replace(new, folder / new.name)
 
 
 def resume_command(folder: object) -> str:
@@ -156,14 +172,8 @@ class Journal:
             self.run.path = self.path("best.pt")
             facts.data = system.relative(self.training.data.root.resolve(), self.folder.resolve())
             facts.texts = self.kept(facts.texts)
-            self.save("ckpt.pt")
+            self.save_with(code)
             self.path("result.json").unlink(missing_ok=True)  # only a finished run has one
-            if code:
-                self.set_aside("source")
-                source.write(code, self.path("source"))
-            if self.cfg.init_from != "resume" and (sampler := source.of_sampler(self.cfg)):
-                self.set_aside(SAMPLER)
-                system.write_atomically(self.path(SAMPLER), sampler.encode())
             self.bar = tqdm(
                 desc="compiling" if self.training.compiled else "starting",
                 total=self.cfg.max_iters,
@@ -173,6 +183,18 @@ class Journal:
             )
             with self.bar:
                 yield
+
+    def save_with(self, code: source.Source) -> None:
+        """Save ckpt.pt together with its code. All are staged, and moving ckpt.pt in commits the others."""
+        staged = self.path(_STAGED)
+        shutil.rmtree(staged, ignore_errors=True)
+        self.save(f"{_STAGED}/ckpt.pt")
+        source.write(code, staged / "source")
+        if self.cfg.init_from != "resume" and (sampler := source.of_sampler(self.cfg)):
+            system.write_atomically(staged / SAMPLER, sampler.encode())
+        system.replace(staged / "ckpt.pt", self.path("ckpt.pt"))
+        move_in_staged(self.folder)
+        staged.rmdir()
 
     def clear(self) -> list[Row]:
         """Make room for a new run. An old ckpt.pt stays until the new one replaces it."""
@@ -187,7 +209,7 @@ class Journal:
             raise InputError(f"{self.folder} was in use by another training run until just now; run this again")
         if self.stats.best_bpb < math.inf and not checkpoint.is_checkpoint(self.path("best.pt")):
             say(f"note: {self.path('best.pt')} is missing or damaged, so the best from here on takes its place")
-            self.set_aside("best.pt")
+            set_aside(self.path("best.pt"))
             self.stats.best_bpb = math.inf
         return [row for row in checkpoint.read_log(self.folder) if row["step"] <= self.training.steps]
 
@@ -200,11 +222,6 @@ class Journal:
             )
         return self.folder / name
 
-    def set_aside(self, name: str) -> None:
-        """Make room for a new file, since the old one may be the only copy of an edit."""
-        if self.path(name).exists():
-            self.path(name).rename(system.unused_name(self.path(f"{name}.old")))
-
     def kept(self, texts: list[Stored]) -> list[Stored]:
         return [checkpoint.keep_text(text, self.training.data.root) for text in texts]
 
@@ -214,7 +231,7 @@ class Journal:
         state = vars(run.facts) | self.config_fields()
         state |= {"model": run.model.state_dict(), "step": training.steps, "order": run.order, "finished": False}
         state |= {"check": run.fixed_losses(run.order).tolist(), "check_order": run.order}
-        if name == "ckpt.pt":
+        if name != "best.pt":
             state["finished"] = training.steps == self.cfg.max_iters
             state |= {"training": training.state_dict(), "stats": self.totals()}
         checkpoint.write(self.path(name), state | overrides)
@@ -409,11 +426,13 @@ class Journal:
         except Exception as error:
             say(f"note: curves.png could not be drawn ({error})")
 
-        if DEADLINE not in os.environ:  # reproduce.py keeps the output, and a sample may quote the training text
+        # reproduce.py keeps the output, where a sample may quote the training text, and its commands are temporary.
+        if is_alone := DEADLINE not in os.environ:
             say(f"\na sample from the model:\n\n{self.run.generate(seed=0, max_new_tokens=SHOWN_TOKENS).strip()}\n")
         self.show_result(result)
         say(f"took {result['seconds']:.0f} s, {result['eval_seconds']:.0f} s of it evaluating; saved in {self.folder}")
-        self.show_next_steps()
+        if is_alone:
+            self.show_next_steps()
 
     def final_scores(self, stride: int, context: int) -> Stored:
         scores = self.scores("val", self.training.data.tokens("val"), self.run.order, stride, context)

@@ -1,4 +1,4 @@
-"""From config files and flags to the first step: configuring a run, resuming it and introducing it; and stopping it."""
+"""The steps of train.carry_out(): configuring a run, building or resuming it, opening its folder, and stopping it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ import source
 import system
 from checkpoint import Stored
 from dataset import Dataset
-from journal import DEADLINE, SAMPLER, Journal, clocks, resume_command
+from journal import DEADLINE, SAMPLER, Journal, clocks, move_in_staged, resume_command
 from settings import Config, Values
 from system import InputError, say
 
@@ -47,6 +47,11 @@ class Request:
     def __exit__(self, *error: object) -> None:
         programs.SAMPLERS.update(self.samplers)  # a config file that replaces a sampler does so for its own run only
 
+    def to_resume(self, path: Path) -> Stored:
+        if "training" not in (saved := self.read(path)):
+            raise InputError(f"{path} holds only weights, so it cannot be resumed; fine-tune it: --init_from={path}")
+        return saved
+
     def goes_beyond_the_post(self) -> bool:
         """Whether an option or a checkpoint asks for something that only extras/ has."""
         try:
@@ -54,13 +59,13 @@ class Request:
         except settings.UnknownOption:
             return True
         if cfg.init_from == "resume" and cfg.out_dir:
-            saved = self.read(Path(cfg.out_dir, "ckpt.pt"))
+            saved = self.to_resume(Path(cfg.out_dir, "ckpt.pt"))
             return bool(checkpoint.unknown_options(saved, Config) or saved["stats"]["parent"])
         return cfg.init_from not in ("scratch", "resume")
 
 
 class Launch:
-    """Carries out a request. extras/launch.py adds fine-tuning and --minutes."""
+    """The steps that train.carry_out() takes, in that order. extras/launch.py adds fine-tuning and --minutes."""
 
     schema = Config
     journal_class = Journal
@@ -70,47 +75,56 @@ class Launch:
         self.saved: Stored = {}  # the checkpoint that the run starts from, if any
         self.configure(request.flags)
 
-    def carry_out(self, training_class: type[Training], fit: Callable[..., None]) -> Path:
-        """Build or resume a training of this class, and fit it to its end. Returns the run's folder."""
-        self.training_class, self.fit, files = training_class, fit, self.request.files
+    def get_config(self) -> Config:
+        """Check the config and the device, prepare a built-in dataset, and note any values that go unused."""
         self.cfg.check()
         programs.candidates(self.cfg)  # tries the sampler and eval_order, before anything is downloaded or written
-        device = hardware.pick_device(self.cfg.device)
+        self.device = hardware.pick_device(self.cfg.device)
         if self.cfg.init_from != "resume" and not dataset.exists(self.cfg.dataset):
             prepare.ensure(self.cfg.dataset)
             self.configure(self.request.flags)  # since the files may ask for its sizes
         for note in self.notes.values():
             say(f"note: {note}")
-        if self.cfg.init_from == "resume":
-            folder = Path(self.cfg.out_dir)
-            files = [folder / SAMPLER] if self.saved["own_sampler"] else []
-            has_result = (folder / "result.json").exists() and self.saved["step"] == self.cfg.max_iters
-            if has_result and checkpoint.is_checkpoint(folder / "best.pt"):
-                say(f"the run in {folder} is finished; raise --max_iters to train on")
-                return folder
-        code = source.gather(files)  # now, so that you can go on editing while it compiles
+        return self.cfg
 
-        with hardware.training_on(device), contextlib.ExitStack() as held:
-            journal = self.resume() if self.cfg.init_from == "resume" else self.start(Dataset(self.cfg.dataset))
-            cfg, training, journal.began = self.cfg, journal.training, self.request.began
-            if is_writer := hardware.rank() == 0:
-                code = self.code_to_keep(code, journal)
-                cfg.out_dir = cfg.out_dir or new_folder(cfg, files)
-                held.enter_context(journal.opened(code, self.saved))
-                self.introduce(journal)
+    def is_finished(self) -> bool:
+        """Whether the run that is to be resumed has its result already. If so, this says so."""
+        folder = Path(self.cfg.out_dir)
+        is_at_its_end = self.cfg.init_from == "resume" and self.saved["step"] == self.cfg.max_iters
+        if is_at_its_end and (folder / "result.json").exists() and checkpoint.is_checkpoint(folder / "best.pt"):
+            say(f"the run in {folder} is finished; raise --max_iters to train on")
+            return True
+        return False
+
+    def build_or_resume(self, training_class: type[Training]) -> Training:
+        """The training, ready for its next step. This writes nothing."""
+        self.training_class, files = training_class, self.request.files
+        if is_resumed := self.cfg.init_from == "resume":
+            files = [Path(self.cfg.out_dir, SAMPLER)] if self.saved["own_sampler"] else []
+        self.code = source.gather(files)  # now, so that you can go on editing while it compiles
+        self.journal = self.resume() if is_resumed else self.start(Dataset(self.cfg.dataset))
+        self.journal.began = self.request.began
+        return self.journal.training
+
+    @contextlib.contextmanager
+    def open_folder(self) -> Iterator[Journal | None]:
+        """Hold the run's folder, and introduce the run. Only rank 0 writes, so the others get no journal."""
+        if hardware.rank() != 0:
+            yield None
+            return
+        cfg, journal = self.cfg, self.journal
+        code = self.code_to_keep(self.code, journal)
+        cfg.out_dir = cfg.out_dir or new_folder(cfg, self.request.files)
+        with journal.opened(code, self.saved):
+            self.introduce(journal)
             try:
-                with training.stop.listening():
-                    fit(training, cfg.max_iters, journal if is_writer else None)
-                if training.stop.signal or training.steps < cfg.max_iters:
-                    sys.exit(system.SIGNALLED + (training.stop.signal or signal.SIGTERM))
-                if is_writer:
-                    journal.finish()
+                yield journal
             except BaseException as error:
-                if is_writer and not isinstance(error, InputError):  # which has its own remedy
+                # An InputError has its own remedy, and reproduce.py resumes its runs itself.
+                if not isinstance(error, InputError) and DEADLINE not in os.environ:
                     journal.bar.close()
                     say(f"stopped. To go on: {resume_command(cfg.out_dir)}")
                 raise
-        return Path(cfg.out_dir)
 
     # ---- The config ----
 
@@ -122,7 +136,7 @@ class Launch:
             return
         if not self.cfg.out_dir:
             raise InputError("--init_from=resume needs the run's folder as --out_dir")
-        saved = self.saved = self.request.read(path := Path(self.cfg.out_dir, "ckpt.pt"))
+        saved = self.saved = self.request.to_resume(path := Path(self.cfg.out_dir, "ckpt.pt"))
         saved["config"] = checkpoint.saved_config(saved, path, self.schema)
         flags = flags | {"init_from": "resume", "out_dir": self.cfg.out_dir}
         self.cfg, self.notes = settings.resolve(self.schema, files, flags, saved=saved["config"])
@@ -132,6 +146,7 @@ class Launch:
             raise InputError(f"{name} is {changed[name]!r} in the checkpoint, and cannot change on resuming; {remedy}")
         if cfg.max_iters < saved["step"] or (cfg.max_iters == saved["step"] and changed.keys() - {"max_iters"}):
             raise InputError(f"the run is at step {saved['step']}, so this would train nothing; raise --max_iters")
+        move_in_staged(path.parent)
         if saved["own_sampler"]:
             say(f"resuming runs {path.with_name(SAMPLER)} as Python, since it defines this run's sampler")
             settings.run_file(path.with_name(SAMPLER), {}, cfg.dataset)
@@ -221,8 +236,8 @@ class Launch:
         elif cfg.train_tokens or cfg.block_size < Config.block_size:
             say(
                 f"scale cpu: a scale model (width {cfg.n_embd}, context {cfg.block_size}, {n_tokens:,} tokens), for "
-                "trying an edit in minutes. Its score is not comparable with the post's.\nThe default scale model "
-                "does not show shuffling's gain; config/scarce.py and the full size (--scale=full, on a GPU) do."
+                "trying an edit in minutes. Its score is not comparable with the post's.\nIt agrees with the full size "
+                "(--scale=full, on a GPU): against a well-regularized baseline, shuffling gains nothing."
             )
 
 
@@ -283,22 +298,37 @@ def windows_that_fit(training: Training) -> int:
 class Stop:
     """Whether a signal or a deadline has asked the training to stop."""
 
-    signal = 0  # the last one's number
     deadline = math.inf
 
-    def is_due(self) -> bool:
-        return bool(self.signal) or time.time() > self.deadline
+    def __init__(self) -> None:
+        self.signals: list[int] = []
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """In here a signal is only noted, so that the step in progress can finish and be saved."""
-        self.deadline = float(os.environ.get(DEADLINE, math.inf))
-        handlers = {n: signal.signal(n, lambda n, _: setattr(self, "signal", n)) for n in system.stop_signals()}
-        try:
-            yield
-        except RuntimeError:
-            if not self.signal:  # otherwise the signal has killed the compiler
-                raise
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+    def is_due(self) -> bool:
+        return bool(self.signals) or time.time() > self.deadline
+
+    def note(self, number: int, frame: object) -> None:
+        """Only Ctrl-C counts twice, since run.sh and reproduce.py follow the first one with a SIGTERM."""
+        if number == signal.SIGINT and number in self.signals:
+            raise KeyboardInterrupt
+        if not self.signals:
+            with contextlib.suppress(OSError):  # not print(), which the signal may have interrupted
+                os.write(2, b"\nsaving after this step; Ctrl-C again stops at once, at the last checkpoint\n")
+        self.signals.append(number)
+
+
+@contextlib.contextmanager
+def stoppable(training: Training) -> Iterator[None]:
+    """In here a signal lets the step in progress finish and be saved. A training that was stopped then exits."""
+    stop = training.stop
+    stop.deadline = float(os.environ.get(DEADLINE, math.inf))
+    handlers = {number: signal.signal(number, stop.note) for number in system.stop_signals()}
+    try:
+        yield
+    except RuntimeError:
+        if not stop.signals:  # otherwise the signal has killed the compiler
+            raise
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if stop.signals or training.steps < training.cfg.max_iters:
+        sys.exit(system.SIGNALLED + (stop.signals or [signal.SIGTERM])[-1])

@@ -191,7 +191,7 @@ def progress(items: Iterable[T], what: str) -> Iterable[T]:
     return tqdm(items, what, delay=3, disable=None, leave=False, bar_format=layout)
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0][:120]
 
 
@@ -211,12 +211,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        # Windows refuses to replace a file while a reader or a virus scanner has it open, so try for a few seconds.
-        for seconds in 0.01, 0.1, 1, 2:
-            with contextlib.suppress(PermissionError):
-                return os.replace(partial, path)
-            time.sleep(seconds)
-        os.replace(partial, path)
+        replace(partial, path)
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -224,6 +219,15 @@ def write_atomically(path: Path, content: bytes) -> None:
             f"could not write {path} ({error.strerror}); any earlier version is intact. Check that the disk has "
             "room, and close any program that has the file open"
         ) from error
+
+
+def replace(new: Path, path: Path) -> None:
+    """Windows refuses to replace a file while a reader or a virus scanner has it open, so try for a few seconds."""
+    for seconds in 0.01, 0.1, 1, 2:
+        with contextlib.suppress(PermissionError):
+            return os.replace(new, path)
+        time.sleep(seconds)
+    os.replace(new, path)
 
 
 def unused_name(path: Path) -> Path:

@@ -36,6 +36,7 @@ from settings import Config
 BATCHES, ORDERS, DROPOUT = range(3)  # a step's random streams; see stream()
 
 # First comes the loop, then the loss, the optimizers and the schedule, and then Training, which builds the model.
+# At the foot, carry_out() takes a run from the command line to its result.
 
 
 @hardware.tf32(True)
@@ -256,11 +257,22 @@ def pick_training(beyond_the_post: bool) -> type[Training]:
 
 
 def carry_out(files: list[Path], flags: settings.Values) -> Path:
-    """Train a run to its end. Returns the run's folder."""
+    """All that a run does, from its config files and flags to its result. Returns the run's folder."""
     with launch.Request(files, flags) as request:
         training_class = pick_training(request.goes_beyond_the_post())
-        # This builds the Training and its Journal, restores them if the run is being resumed, and calls fit().
-        return training_class.launch_class(request).carry_out(training_class, fit)
+        launcher = training_class.launch_class(request)
+        cfg = launcher.get_config()  # this also downloads a built-in text, the first time
+        if launcher.is_finished():  # there is nothing left to resume
+            return Path(cfg.out_dir)
+
+        with hardware.training_on(launcher.device):  # under torchrun, this joins the other ranks
+            training = launcher.build_or_resume(training_class)
+            with launcher.open_folder() as journal:  # locks it, and saves the code there; None except on rank 0
+                with launch.stoppable(training):  # after Ctrl-C, fit() saves and the process exits here
+                    fit(training, training.cfg.max_iters, journal)
+                if journal:
+                    journal.finish()  # evaluates best.pt on all of val, and prints and writes the result
+    return Path(training.cfg.out_dir)
 
 
 def run(*args: str | Path, **options: Any) -> checkpoint.Run:

@@ -44,11 +44,11 @@ class Journal(journal.Journal):
         return bool(self.stats.parent) or self.cfg.init_from not in ("scratch", "resume")
 
     def start_from(self, saved: Stored) -> None:
-        """Take a checkpoint's weights, provided that it has not trained on the held-out text."""
+        """Take a checkpoint's weights, and the list of what it trained on."""
         parent, run, data = self.cfg.init_from, self.run, self.training.data
         run.load(saved, path := checkpoint.locate(parent))
         self.training.model.load_state_dict(saved["model"])
-        self.parent_texts = lineage.inherit(saved, path, data, parent)
+        self.parent_texts = lineage.found(saved["texts"], checkpoint.data_roots(path, saved))
         own = checkpoint.text_entry(self.cfg, data.fingerprint)
         is_new = not any(text.items() >= own.items() for text in self.parent_texts)
         run.facts.texts = self.parent_texts + (run.facts.texts if is_new else [])
@@ -65,6 +65,8 @@ class Journal(journal.Journal):
         parent = self.stats.parent
         if parent and not self.cfg.eval_order and parent["order"] not in self.looped + self.sampled:
             self.sampled.append(parent["order"])
+        if parent:  # a full-size model on a short text would otherwise spend most of each evaluation on train
+            self.train = dataset.spread(self.training.tokens, min(len(self.train), len(self.val)))
         with contextlib.ExitStack() as held:
             if self.cfg.wandb_log:  # first, so that a failure to start it spares a run that is to be overwritten
                 self.tracker = held.enter_context(tracking.start(self.cfg, self.stats))
@@ -145,6 +147,8 @@ class Launch(launch.Launch):
         self.cfg, self.notes = settings.resolve(self.schema, self.request.files, flags, shape | inherited)
         for name, value in shape.items() - vars(self.cfg).items():
             raise InputError(f"{name} is {value!r} in the checkpoint and cannot change; give --{name}={value}")
+        if not self.request.files:
+            self.notes["files"] = "the default options suit a run from scratch; to fine-tune, name config/finetune.py"
         if not saved["finished"]:
             self.notes["init_from"] = (
                 f"{parent} is unfinished, and this fine-tunes its weights of step {saved['step']} in a new run. "
@@ -184,11 +188,8 @@ class Launch(launch.Launch):
         cfg = self.cfg
         if cfg.out_dir and hardware.rank() == 0:
             journal.refuse_taken(cfg)  # now, and not after a minute of timing
-        if self.saved and self.saved["tokenizer"] != data.tokenizer.spec:
-            raise InputError(
-                f"data/{cfg.dataset} has another tokenizer than the checkpoint; leave out --dataset to keep the "
-                f"checkpoint's, or prepare that text under a new name with --tokenizer_from {cfg.init_from}"
-            )
+        if self.saved:
+            lineage.refuse_for_fine_tuning(data, self.saved, cfg.init_from)
         if by_clock := minutes.left_to_the_clock(cfg, self.request.files, self.request.flags):
             self.cfg = minutes.plan(self, data, measure_speed="speed" in by_clock)
         started = self.build(data)
@@ -203,5 +204,5 @@ class Launch(launch.Launch):
         training.stats.by_clock = [name for name in training.stats.by_clock if name != what]
 
     def say_scale(self, n_tokens: int) -> None:
-        if not self.cfg.pointer:  # the tuned recipe is no scale model, and sizes itself
+        if not (self.cfg.pointer or self.journal.stats.parent):  # the recipe, or the starting model, sets the size
             super().say_scale(n_tokens)

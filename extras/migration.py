@@ -49,7 +49,7 @@ def _from_format_1(saved: Stored, path: Path) -> Stored:
     with contextlib.suppress(OSError, ValueError):  # best.pt kept none of the run's totals
         totals = totals | json.loads(path.with_name("result.json").read_bytes())
 
-    # What it trained on. Any tokens were among the weights, and their hashes were in seen.npz beside it.
+    # What it trained on. Any tokens were among the weights.
     start = totals["fine_tuned_from"] or cfg.init_from
     arrays, earlier_runs = {}, [] if start in ("scratch", "resume") else [start]
     saved.get("training", {}).get("model", {}).pop("ngram._extra_state", None)
@@ -57,9 +57,6 @@ def _from_format_1(saved: Stored, path: Path) -> Stored:
         arrays["tokens"] = tokens.numpy().view(np.uint16)
     elif config.get("ngram"):
         saved.pop("check", None)  # it was taken with tokens that are not here
-    with contextlib.suppress(Exception), np.load(path.with_name("seen.npz")) as seen:  # if it can be read at all
-        if seen["fingerprint"] == saved["fingerprint"]:  # these cover the runs before it too, but for the unread
-            arrays["hashes"], earlier_runs = seen["hashes"], seen["unread"].tolist()
     own = text_entry(cfg, saved["fingerprint"]) | ({"arrays": arrays} if arrays else {})
     saved["texts"] = [*({"run": run} for run in earlier_runs), own]
     return {"commit": totals.get("commit", "unknown"), "data": "", "own_sampler": False, "finished": True} | saved

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from commands import evaluated, output, refused
-from conftest import SANDWICH, fit, load, prose, result, stop_at
+from conftest import SANDWICH, fit, load, prose, result, resume, stop_at
 
 import prepare
 import programs
@@ -126,3 +126,67 @@ def test_a_sampler_that_copies_the_config_passes_on_no_other_option(toy):
     fit("parent", "mine.py", "--n_layer=4", "--overwrite", "--muon_lr=0.05")
     cfg = train.run("mine.py", init_from="parent", max_iters=1, compile=False).cfg
     assert cfg.out_dir != "parent" and cfg.muon_lr != 0.05 and not result("parent")["fine_tuned_from"]
+
+
+@pytest.mark.parametrize("config, depth", [("baseline", 3), ("shuffle", 15), ("loop", 15)])
+def test_the_config_for_fine_tuning_improves_any_model_and_is_pointed_to(toy, config, depth):
+    fit("parent", f"config/{config}.py")
+    assert "config/finetune.py" in output(train, "--init_from=parent --max_iters=1 --compile=False")
+    shown = output(train, "config/finetune.py --init_from=parent --out_dir=child --max_iters=4 --dtype=float32")
+    found = result("child")
+    assert found["val_bpb"] < found["parent"]["val_bpb"] and len(found["order"]) == depth
+    assert "scale model" not in shown and "is not used" not in shown
+
+
+# ---- A model that was trained on a built-in text, in a fresh clone ----
+
+PLAYS = {title: prose(60, i) for i, title in enumerate(["HAMLET", *prepare.TEST_PLAYS, *prepare.VAL_PLAYS, "LEAR"])}
+
+
+def publish(plays):
+    contents = "".join(f"{title}\n" for title in plays)
+    book = f"Contents\n{contents}" + "".join(f"\n\n{title}\n{text}" for title, text in plays.items())
+    Path("book.txt").write_text(f"*** START OF THE PROJECT GUTENBERG\n{book}*** END OF THE PROJECT GUTENBERG", "utf-8")
+
+
+@pytest.fixture
+def shipped(monkeypatch):
+    """The run, whose data is gone. Since it was trained, its text has been corrected."""
+    monkeypatch.setenv("SHAKESPEARE_SOURCE", "book.txt")
+    publish(PLAYS)
+    fit("shipped", "--dataset=shakespeare", "--max_iters=1")
+    shutil.rmtree("data")
+    publish(PLAYS | {"HAMLET": PLAYS["HAMLET"].replace("the", "thy", 3)})
+
+
+def test_another_edition_is_evaluated_with_the_models_tokenizer_but_not_resumed(shipped, capsys):
+    assert evaluated("shipped")["bpb"] == result("shipped")["val_bpb"] and "edition" in capsys.readouterr().err
+    assert Dataset("shakespeare").tokenizer.spec != load("shipped/best.pt")["tokenizer"]
+    with refused("changed"):
+        resume("shipped", "--max_iters=2")
+
+
+def test_its_text_is_prepared_for_the_overlap_check_which_ignores_case_and_punctuation(shipped, capsys):
+    Path("lear.txt").write_text(PLAYS["LEAR"].upper().replace(" ", ", "), "utf-8")
+    Path("book.txt").rename("offline.txt")
+    assert (
+        evaluated("shipped --input lear.txt")["trained_on"] is None and "SHAKESPEARE_SOURCE" in capsys.readouterr().err
+    )
+    Path("offline.txt").rename("book.txt")
+    with refused("too little"):
+        output(prepare, "--input lear.txt --tokenizer_from shipped")
+
+
+@pytest.mark.slow
+def test_another_built_in_text_keeps_its_tokenizer_and_is_refused_if_it_overlaps(shipped, monkeypatch):
+    splits = {"train": [("a", prose(60, 99))], "val": [("b", PLAYS["LEAR"])], "test": []}
+    monkeypatch.setitem(prepare.BUILT_IN, "other", (lambda: splits, 270, prepare.GPT2_PATTERN))
+    with refused("overlap"):
+        fit("child", "--dataset=other", "--init_from=shipped")
+    splits["val"] = [("b", prose(60, 98))]
+    output(prepare, "--dataset other")
+    name = output(prepare, "--dataset other --tokenizer_from shipped").split("wrote data")[1][1:15]
+    assert (
+        result(fit("child", f"--dataset={name}", "--init_from=shipped"))
+        and Dataset("other").tokenizer.vocab_size == 270
+    )

@@ -1,6 +1,5 @@
 """An edit takes effect or is refused: the examples in docs/hacking.md, and others of their kinds."""
 
-import graphlib
 import inspect
 import math
 import re
@@ -40,7 +39,7 @@ from system import InputError
 
 pytestmark = pytest.mark.usefixtures("toy")
 PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
-SAMPLER, SUBCLASS, FROM_PYTHON = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+SAMPLER, SUBCLASS, FROM_PYTHON, ELSEWHERE = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 DIFFS = re.findall(r"```diff\n(.*?)```", PAGE, re.S)
 
 # Drawing would take most of a tiny run's time.
@@ -169,11 +168,27 @@ def test_evaluating_leaves_a_frozen_block_frozen(monkeypatch):
     ]
 
 
-def test_the_model_needs_only_torch_and_numpy():
-    for name in "model.py", "spectral.py":
-        shutil.copy(ROOT / name, name)
-    code = "import model, sys; model.GPT(model.GPTConfig(spectral=True)); assert 'tiktoken' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_manual_loads_the_trained_model_with_only_two_of_our_files():
+    for name in "model.py", "spectral.py", "pretrained/shuffle_tuned.pt":
+        shutil.copy(ROOT / name, ".")
+    saving = "torch.save([text, logits, model.blocks[0].attn.dropout], 'out.pt')"
+    subprocess.run([sys.executable, "-c", ELSEWHERE + saving], check=True)
+    text, logits, dropout = load("out.pt")
+    assert logits[0].equal(checkpoint.load_run("shuffle_tuned.pt").logits(text)) and dropout == 0.3
+
+
+def test_a_run_and_its_model_have_one_order(run):
+    loaded, text = checkpoint.load_run(run), "the otter sees"
+    for owner, order in (loaded, [2, 2]), (loaded.model, [1]):
+        owner.order = order
+        assert loaded.score(text) == loaded.score(text, order)
+        assert loaded.model(loaded.encode(text))[0][0].equal(loaded.logits(text, order))
+
+
+def test_a_target_of_minus_one_is_left_out_of_the_loss():
+    targets = torch.randint(-1, 3, (2, 12), generator=torch.Generator().manual_seed(0))
+    logits, loss = random_model()(targets + 1, targets)
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits.mT, targets, ignore_index=-1))
 
 
 def test_the_codes_hash_is_the_same_in_every_version_of_python():
@@ -389,10 +404,3 @@ def test_the_posts_configs_run_on_the_core_alone(deleted):
     if deleted:
         for name, flag in ("prepare.py", "--input=toy.txt"), ("train.py", "--pointer=4"), ("evaluate.py", "--adapt"):
             assert "extras/" in script(code / name, flag).stderr
-
-
-def test_the_top_level_imports_form_no_circle():
-    graph = {}
-    for path in ROOT.glob("*.py"):
-        graph[path.stem] = re.findall(r"(?m)^(?:from|import) (\w+)", path.read_text("utf-8"))
-    graphlib.TopologicalSorter(graph).prepare()

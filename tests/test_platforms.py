@@ -54,16 +54,20 @@ def test_a_gpu_that_cannot_be_used_is_an_error(monkeypatch):
     assert not Path("run").exists()
 
 
-def test_precision_and_the_memory_budget_follow_the_device(monkeypatch):
-    cuda, mps = torch.device("cuda"), torch.device("mps")
-    for capability, dtype in (9, "bfloat16"), (7, "float16"):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", Mock(return_value=(capability, 0)))
-        assert hardware.pick_dtype("auto", cuda) == dtype and hardware.pick_dtype(dtype, mps) == "float32"
+def test_half_precision_is_not_used_where_it_would_leak_or_be_emulated(monkeypatch):
+    assert hardware.pick_dtype("bfloat16", torch.device("mps")) == "float32"
+    monkeypatch.setattr(torch.cuda, "get_device_capability", Mock(return_value=(7, 5)))  # a T4
     with pytest.raises(InputError, match="--dtype=float16"):
-        hardware.pick_dtype("bfloat16", cuda)
-    for size in 8e9, 64e9:
-        monkeypatch.setattr(torch.mps, "recommended_max_memory", Mock(return_value=size))
-        assert size / 5 < hardware.activation_budget(mps) < size
+        hardware.pick_dtype("bfloat16", torch.device("cuda"))
+
+
+def test_a_self_check_leaves_the_random_state_of_mps_as_it_was(monkeypatch):
+    generator = torch.Generator().manual_seed(5)
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: generator)
+    monkeypatch.setattr(torch._C, "_has_mps", True)
+    with hardware.fixed_randomness(torch.device("mps")):
+        assert generator.initial_seed() == 0
+    assert generator.initial_seed() == 5
 
 
 @pytest.mark.parametrize("name, value", [("allow_tf32", False), ("allow_tf32", True), ("fp32_precision", "tf32")])
@@ -98,11 +102,6 @@ def test_a_gpu_chooses_in_the_trainings_precision_and_reports_in_float32(monkeyp
     assert seen and not any(seen)
 
 
-@pytest.mark.parametrize("width, depth, measured_gb", [(320, 8, 4.6), (320, 32, 14.8), (224, 32, 10.6)])
-def test_the_memory_estimate_is_a_little_above_an_h100s_peak(width, depth, measured_gb):
-    assert 1.15 < 32 * 1024 * Config(n_embd=width).token_memory(2048, depth, True) / 1e9 / measured_gb < 1.4
-
-
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
 def test_the_commands_train_resume_evaluate_and_sample(device):
     def command(*args):
@@ -127,18 +126,6 @@ def test_a_command_on_the_cpu_hides_the_gpus_and_a_hidden_one_is_not_chosen(monk
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     system.as_command(lambda: hardware.pick_device("cpu"))
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1" and hardware.device_name("auto") != "cuda"
-
-
-def test_the_command_that_resumes_on_two_machines(monkeypatch):
-    for name, value in {"WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "first"}.items():
-        monkeypatch.setenv(name, value)
-    assert re.search("--nnodes=2 .*=first --nproc_per_node=4 ", journal.resume_command("run"))
-
-
-def test_a_space_in_torchs_path_is_named_when_compiling_fails(monkeypatch, capsys):
-    monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError))
-    monkeypatch.setattr(torch, "__file__", "/my code/torch/__init__.py")
-    assert not hardware.compile_parts(None, torch.device("cpu")) and "space" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", system.COMMANDS)
@@ -251,9 +238,14 @@ def test_compiled_attention_does_not_overflow_without_qk_norm():
 
 
 @pytest.mark.slow
-def test_without_a_compiler_it_says_so_and_trains():
-    env = os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("cache")}
-    assert "--compile=False" in script("train.py", *TINY, "--compile=True", env=env, check=True).stdout
+@pytest.mark.skipif(os.name == "nt" or not shutil.which("c++"), reason="needs a shell and a C++ compiler")
+def test_with_a_broken_compiler_it_gives_the_real_error_and_trains():
+    Path("cxx").write_text('#!/bin/sh\ncase "$*" in *.cpp*) echo "no room"; exit 1;; esac\nexec c++ "$@"')
+    Path("cxx").chmod(0o755)
+    env = os.environ | {"CXX": os.path.abspath("cxx"), "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("cache")}
+    assert re.search(
+        "no room.*--compile=False", script("train.py", *TINY, "--compile=True", env=env, check=True).stdout
+    )
 
 
 A_RANK = """

@@ -249,6 +249,13 @@ def test_max_epochs_ends_it_sooner_a_short_text_is_evaluated_early_and_too_littl
         output(train, UNTIMED + " --minutes=0.1 --out_dir=short")
 
 
+def test_minutes_that_evaluating_would_use_up_are_refused_before_anything_long(clock, run):
+    clock["now"], clock["pace"] = 0, 5
+    with refused("config/finetune.py"):
+        output(train, "--init_from=run --minutes=2 --device=cpu")
+    assert clock["now"] < 30
+
+
 def quick(sizes, **options):
     return runpy.run_path(ROOT / "config/quick.py", vars(Config(**options)) | {"dataset_sizes": lambda: sizes})
 

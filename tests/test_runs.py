@@ -16,7 +16,20 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, after_step, assert_same_run, fit, load, prose, result, resume, script, stop_at
+from conftest import (
+    ROOT,
+    SANDWICH,
+    TINY,
+    after_step,
+    assert_same_run,
+    fit,
+    load,
+    prose,
+    result,
+    resume,
+    script,
+    stop_at,
+)
 from test_train import log
 
 import checkpoint
@@ -129,6 +142,16 @@ def test_what_resuming_cannot_change_is_refused_with_the_command_that_can(run, f
     refused(cause, resume, run, flag)
 
 
+def test_weights_alone_cannot_be_resumed(run):
+    shutil.copy(run / "best.pt", run / "ckpt.pt")
+    refused("--init_from=run.ckpt.pt", resume, run)
+
+
+def test_an_interval_that_is_given_is_obeyed_on_a_short_text_and_after_resuming():
+    cut = resume(stop_at(2, "cut", "--train_tokens=128"))  # two steps to an epoch
+    assert [row["step"] for row in log(cut) if "val_bpb" in row] == [6, 12]
+
+
 def test_resuming_changes_nothing_in_a_finished_run_or_on_another_text(run, capsys):
     Path("longer.py").write_text("max_iters = 80")
     before = contents(run)
@@ -215,6 +238,34 @@ def test_a_picture_that_cannot_be_drawn_costs_no_result(monkeypatch):
 
 
 # ---- Signals and full disks ----
+
+
+def test_a_second_ctrl_c_stops_an_edit_that_hangs(run, monkeypatch, capfd):
+    def hang(_):
+        for number in signal.SIGINT, signal.SIGTERM:  # one Ctrl-C, as it arrives under run.sh
+            signal.raise_signal(number)
+        assert "saving" in capfd.readouterr().err
+        signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_step(patch, 8, hang)
+        fit("cut", SHUFFLE)
+    assert load("cut/ckpt.pt")["step"] == 6
+    assert_same_run(run, resume("cut"))
+
+
+@pytest.mark.parametrize("name, program", [("ckpt.pt", "shuffle"), ("source", "sandwich"), ("sampler.py", "sandwich")])
+def test_a_kill_while_a_run_is_set_up_leaves_a_checkpoint_with_its_own_code(run, monkeypatch, name, program):
+    def replace(new, path, plain=os.replace):
+        return sys.exit() if path == run / name else plain(new, path)
+
+    Path("mine.py").write_text(SANDWICH)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "replace", replace)
+        fit(run, "mine.py", "--n_layer=4", "--overwrite", "--max_iters=2")
+    found = result(resume(run))
+    assert (found["config"]["program"], found["changes"]) == (program, [])
+    assert (run / "source/config/mine.py").exists() == (program == "sandwich")
 
 
 @posix

@@ -44,6 +44,7 @@ def test_any_flag_gives_its_options_type_or_an_error_that_names_it(option, text)
         # The defaults, then the scale, then files, then flags.
         ("--n_layer=6 mine.py", "_n = 2\nmax_iters *= _n\nn_layer = 5", "n_embd=64 max_iters=3000 n_layer=6"),
         ("--device=cuda", "", "n_embd=320 block_size=1024 max_iters=5000 train_tokens=0 attn_dropout=-1.0"),
+        ("--device=cuda config/shuffle.py config/scarce.py", "", "n_embd=64 scale=cpu"),
         ("--device=mps", "", "n_embd=64 train_tokens=50000"),
         ("--device=cuda config/cpu.py config/shuffle_5m.py", "", "n_embd=48"),
         ("config/shuffle_5m.py mine.py", "scale = 'full'", "n_embd=224"),

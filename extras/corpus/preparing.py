@@ -51,7 +51,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     if args.tokenizer_from:
         if args.vocab_size is not None:
             say("note: --vocab_size is not used, since the run's tokenizer is; leave out --tokenizer_from to learn one")
-        splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, split_text)
+        name, splits, tokenizer = _for_fine_tuning(args.tokenizer_from, name, split_text, is_built_in=not args.input)
     else:
         splits = split_text(None)
         tokenizer = _learn(splits["train"], args.vocab_size)
@@ -96,31 +96,35 @@ def _learn(train: Works, vocab_size: int | None) -> Tokenizer:
     return prepare.learn_tokenizer(sample, vocab_size, WHOLE_WORD_PATTERN)
 
 
-def _for_fine_tuning(run: str, name: str, split_text: Splitter) -> tuple[Splits, Tokenizer]:
-    """Splits that hold out nothing that the run or its parents trained on, and the run's tokenizer."""
-    # These two import torch, which takes seconds.
+def _for_fine_tuning(run: str, name: str, split_text: Splitter, is_built_in: bool) -> tuple[str, Splits, Tokenizer]:
+    """The dataset's name, splits that hold out nothing that the run or its parents trained on, and its tokenizer."""
+    # These import torch, which takes seconds.
     import checkpoint
+    import source
     from extras.corpus import lineage
 
     path = checkpoint.locate(run)
     state = checkpoint.read(path)
     tokenizer = Tokenizer(state["tokenizer"])
+    if is_built_in and name != state["config"]["dataset"]:  # under its own name, it keeps its own tokenizer
+        name += f"_{source.short_hash(tokenizer.by_id)}"
     splits = split_text(None)
     meta: dataset.Json = {"tokenizer": tokenizer.spec}
     for split, works in splits.items():
         meta[f"{split}_sha256"] = hashlib.sha256(tokenizer.encode(dataset.join(works)).data).hexdigest()
     if dataset.fingerprint(meta) == state["fingerprint"]:
         say(f"this is the text that {run} was trained on, and it is split as it was then")
-        return splits, tokenizer
+        return name, splits, tokenizer
 
     known, is_whole = lineage.history((state, path))
     splits = split_text(known)
-    splitting.refuse_known(splits["val"] + splits["test"], known, run, "hold out other text")
+    remedy = lineage.OVERLAP if is_built_in else "hold out other text"
+    splitting.refuse_known(splits["val"] + splits["test"], known, run, remedy)
     if is_whole:
         _report_overlap(f"what {run} was trained on", known, splits)
     if name == state["config"]["dataset"]:
         say(f"data/{name} will no longer be what {run} was trained on; evaluate.py --input still evaluates that run")
-    return splits, tokenizer
+    return name, splits, tokenizer
 
 
 def _report_overlap(what: str, known: seen.Hashes, splits: Splits) -> None:

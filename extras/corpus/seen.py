@@ -1,4 +1,4 @@
-"""Which parts of a text another text already holds, whatever its white space and Unicode form.
+"""Which parts of a text another text already holds, by its letters and digits alone, in any case.
 
 A text is remembered as sorted hashes: one for each line, and one for a sample of its passages. Their content picks
 the sample, so a passage is found again wherever it stands.
@@ -14,7 +14,8 @@ import numpy as np
 from dataset import Works
 
 _LINE = re.compile(r".{0,200}\n|.{1,200}\Z|.{1,200}(?=\s)|.{1,200}")  # a long one counts as several
-_PASSAGE = 40  # characters, less white space; a match this long is not chance
+_NOT_A_WORD = re.compile(r"[\W_]+")
+_PASSAGE = 40  # letters and digits; a match this long is not chance
 _SAMPLED_BELOW = 2**64 // 16  # so one passage in 16
 _STRETCH = 80  # characters; a shorter match is a turn of phrase, and a shorter gap between two is chance
 _BATCH = 2000  # lines, which bounds memory
@@ -23,10 +24,16 @@ _BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse
 Hashes = np.ndarray  # of uint64
 
 
+def _essence(line: str) -> str:
+    """What editions agree on. A line without letters or digits, as in a text of symbols, keeps its other marks."""
+    line = unicodedata.normalize("NFKC", line).casefold()
+    return _NOT_A_WORD.sub("", line) or "".join(line.split())
+
+
 def _batches(texts: Iterable[str]) -> Iterator[tuple[np.ndarray, Hashes, np.ndarray, Hashes]]:
     """The lines' bounds and hashes, and the sampled passages' starts and hashes."""
     lines = (match[0] for text in texts for match in _LINE.finditer(text))
-    while batch := ["".join(unicodedata.normalize("NFKC", line).split()) for line in itertools.islice(lines, _BATCH)]:
+    while batch := list(map(_essence, itertools.islice(lines, _BATCH))):
         codes = np.frombuffer(f"\0{''.join(batch)}".encode("utf-32-le"), np.uint32)
         up, down = (np.full(len(codes), base, np.uint64).cumprod() for base in (_BASE, pow(_BASE, -1, 2**64)))
         sums = (codes * up).cumsum()  # a stretch's polynomial hash is a difference of two, shifted down

@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 import evaluate
@@ -63,6 +63,9 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
     cfg, flags, began = launched.cfg, launched.request.flags, launched.request.began["seconds"]
     budget_seconds = 60 * cfg.minutes
     refuse_misfit(cfg, data)
+    # Timing a full-size model on a CPU can itself take minutes. A model that is sized by the speed never does.
+    if launched.device.type == "cpu" and (launched.saved or not measure_speed):
+        _refuse_long_evaluations(launched.journal_class(launched.training_class(replace(cfg, compile=False), data)))
     chosen: Values = {}
     if measure_speed:  # time the model that the files ask for without it, and then ask them again
         say("measuring this machine's speed, to size the model")
@@ -78,7 +81,7 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
     training = launched.training_class(cfg, data)
     log = launched.journal_class(training)
     say(f"timing a few steps and an evaluation, to fit the run into {cfg.minutes:g} minutes")
-    step_seconds = _step_seconds(training, launched.fit, _TIMING_SHARE * budget_seconds)
+    step_seconds = _step_seconds(training, _TIMING_SHARE * budget_seconds)
     eval_seconds, final_seconds = _evaluation_seconds(log)
     left_seconds = budget_seconds - (time.perf_counter() - began) - final_seconds - _UNTIMED_SECONDS
     affordable = int(_EVALUATION_SHARE * budget_seconds / eval_seconds)
@@ -101,7 +104,7 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
     steps = _as_on_rank_0(bisect.bisect(range(1, most_steps + 1), left_seconds, key=seconds))
     if steps == 0:
         needed = (budget_seconds - left_seconds + seconds(1)) / 60
-        raise InputError(f"starting and evaluating alone take {needed:.1f} minutes here; give more, or a smaller model")
+        _refuse(log, f"starting and evaluating alone take {needed:.1f} minutes here")
     chosen |= _as_on_rank_0(schedule(steps))
     # Only a CPU computes the same numbers every time.
     how = "this run exactly" if training.device.type == "cpu" else "this run's model size and schedule"
@@ -109,15 +112,46 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
     return replace(cfg, **chosen)
 
 
+@torch.no_grad()
+def _refuse_long_evaluations(log: Journal) -> None:
+    """Refuse a run that would spend over half of its minutes evaluating, as estimated from a single batch."""
+    cfg, run, orders = log.cfg, log.run, log.looped + log.sampled
+    batch = run.model.as_tensor(np.zeros((math.ceil(evaluate.BATCH_TOKENS["cpu"] / cfg.block_size), cfg.block_size)))
+    for _ in range(2):  # the first pass is slower
+        began = time.perf_counter()
+        run.model(batch, order=run.order)
+    # The unit is one token's pass through one block. The head costs about as much as a block.
+    unit_seconds = (time.perf_counter() - began) / batch.numel() / (len(run.order) + 1)
+    depths = [len(order) + 1 for order in orders]
+    # Windows overlap, unless states are reused. Each order's check for causality reads about two more.
+    overlap = 1 if cfg.window else cfg.block_size / run.stride()
+    val_tokens = len(log.val) * (overlap if log.is_fine_tuning() else 1) + 2 * cfg.block_size
+    one_evaluation = sum(depths) * val_tokens + max(depths) * len(log.train)
+    result = max(depths) * overlap * (len(log.training.data.tokens("val")) + len(log.train))
+    # One evaluation is timed, and one follows the last step. Fine-tuning also evaluates the starting model.
+    units = 3 * one_evaluation + 2 * result if log.is_fine_tuning() else 2 * one_evaluation + result
+    if (needed := _as_on_rank_0(units * unit_seconds / 60)) > cfg.minutes / 2:
+        _refuse(
+            log, f"evaluating would take about {needed:.1f} minutes here, which is over half of the {cfg.minutes:g}"
+        )
+
+
+def _refuse(log: Journal, cause: str) -> None:
+    instead = "name config/finetune.py alone, without --minutes" if log.is_fine_tuning() else "train a smaller model"
+    raise InputError(f"{cause}; give more --minutes, or {instead}")
+
+
 def _speed(launched: Launch, eager: Config, data: Dataset, seconds: float) -> float:
     """GFLOP/s, to the nearest factor of 1.26, so that a little noise does not change the model."""
-    step_seconds = _step_seconds(launched.training_class(eager, data), launched.fit, seconds)
+    step_seconds = _step_seconds(launched.training_class(eager, data), seconds)
     gflops = step_flops(eager, data.tokenizer.vocab_size) / 1e9 / step_seconds
     return float(f"{10 ** round(math.log10(gflops), 1):.2g}")
 
 
-def _step_seconds(training: Training, fit: Callable[..., None], seconds: float) -> float:
+def _step_seconds(training: Training, seconds: float) -> float:
     """The mean time of a step, measured over about that many seconds."""
+    from train import fit  # here, so that it is the current one, in a notebook too
+
     fit(training, 1)  # this one compiles
     began, training.stats.block_passes = clock(training.device), 0
     while training.steps == 1 or hardware.on_any_rank(clock(training.device) - began < seconds, training.device):
