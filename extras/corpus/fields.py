@@ -24,13 +24,17 @@ class Reader:
         self.lines = "\n".join(["", *self.paths])  # one search of this finds the first path that has a given start
         self.counts = counts
 
-    def documents(self, value: Any, path: str = "") -> list[str]:
+    def documents(self, value: Any, path: str = "", is_column: bool = False) -> list[str]:
         """The text of each record. The records are the items of the first list, or `*`, on the way to the text."""
-        if isinstance(value, list) and not _is_one_record(value, path):
+        if isinstance(value, list) and not _is_one_record(value, path, is_column):
             return [self._text(record, path) for record in _items(value)]
         if not isinstance(value, dict):  # a single string, conversation or poem
             return [self._text(value, path)]
-        columns = list(filter(any, itertools.starmap(self.documents, self._children(value, path))))
+        children = self._children(value, path)
+        lengths = [len(child) for child, field in children if field in self.paths and isinstance(child, list)]
+        is_table = len(set(lengths)) < len(lengths)  # named lists of the same length are columns
+        texts = (self.documents(*child, is_table) for child in children)
+        columns = list(filter(any, texts))
         if len(set(map(len, columns))) == 1:  # one record, or a table that is stored column by column
             return ["\n".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
         return list(itertools.chain(*columns))
@@ -66,10 +70,10 @@ def _items(values: list[Any]) -> list[Any]:
     return [dict(enumerate(item)) if isinstance(item, list) and str in map(type, item) else item for item in values]
 
 
-def _is_one_record(items: list[Any], path: str) -> bool:
-    """A conversation is one, and so is a short list of lines under a key. The values under `*` are not such a list."""
+def _is_one_record(items: list[Any], path: str, is_column: bool) -> bool:
+    """A conversation is one, and so is a short list of lines under a key. A column, or the values under `*`, is not."""
     if all(isinstance(item, str) and "\n" not in item for item in items):
-        return len(items) < _MOST_LINES and path[-2:] not in ("", "*.")
+        return len(items) < _MOST_LINES and path[-2:] not in ("", "*.") and not is_column
     # A list of {"speaker": ..., "text": ...} may be unrelated speeches.
     return all(
         isinstance(item, dict) and (item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"})
