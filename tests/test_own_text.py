@@ -181,6 +181,8 @@ def test_no_value_of_an_unnamed_column_is_ever_read():
         ("a.csv", 'Posts, notes, and more\nemail, text\nu@a.b, "so, it is"\nv@a.b, no', "", ["so, it is", "no"]),
         ("a.csv", "q,a\nwhy,so\nq,a\nhow,thus\n", "a q", ["so\nwhy", "thus\nhow"]),
         ("a.tsv", 'n\ttext\n1\t"Yes, I said\nu@a.b\tno"\n', "", ['"Yes, I said', 'no"']),
+        ("a.txt", "Survey\t\n\t\nemail \ttext\nu@a.b\tso\n", "", ["so"]),
+        ("a.py", "from sql import engine, text\nf(a, b)", "", ["from sql import engine, text\nf(a, b)"]),
         ("a.json", {"q": ["a", "b"], "a": ["c", None], "n": 2}, "a q", ["c\na", "b"]),
         ("a.txt", {"x": PAIRS}, "x.a x.hint x.q", ["just so\nwhy so?", "like this\nhow?"]),
         ("a.json", {"q": {0: "a", 1: "b"}, "a": {0: "c", 1: "d"}}, "a.* q.*", ["c\na", "d\nb"]),

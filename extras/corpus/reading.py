@@ -194,7 +194,7 @@ class Source:
             self.skipped[reason].append(name + place)
             self.lost_share += size / max(self.total, len(content), 1)
 
-        is_table = not raw and re.search(r"(?i)\.(csv|tsv|tab)$", name)
+        is_table = not raw and (re.search(r"(?i)\.(csv|tsv|tab)$", name) or formats.STARTS_AS_TABLE.match(content))
         is_json = not raw and (re.search(r"(?i)\.(jsonl?|ndjson)$", name) or formats.STARTS_AS_JSON.match(content))
         names = Counter[str]()  # of this file's fields
         texts: Iterable[str]
