@@ -1,6 +1,5 @@
 """Text in the forms that people have it gives what the clean text gives, or an error whose remedy works."""
 
-import contextlib
 import csv
 import io
 import json
@@ -145,33 +144,45 @@ def test_without_the_default_field_it_stops_and_offers_one_that_gives_the_text(n
     assert read(name, content, field) == SONGS
 
 
-def test_no_value_of_an_unnamed_column_is_ever_read():
+def test_no_unnamed_column_is_ever_read_and_only_a_faulty_or_ambiguous_table_is_refused():
     rng = random.Random(0)
-    read_count = 0
-    for _ in range(500):
-        header = rng.sample(["Text", "email", "from", "role"], rng.randint(2, 4))
-        said = [rng.choice(["so", "so, so", 'a "b"\nc;d', "a\tb|c"]) + f" {i}" for i in range(60)]
-        secret = rng.choice(["PRIVATE@a.b", "PRIVATE, or so", "PRIVATE\nPRIVATE"])
+    for _ in range(1000):
+        header = ["Text", "email", "from", "role"][: rng.randint(2, 4)]
+        rng.shuffle(header)
+        delimiter = rng.choice(",;\t|")
+        is_bare = rng.random() < 0.3  # written with no quoting
+        if is_bare:  # with a quotation over three rows, stray quotes or both
+            said = [f"so {i}" for i in range(60)]
+            said[9:12] = rng.choice([['"a b', "c d", 'e f"'], ['"a" b', '"c d', 'e f"'], ['a "b', 'c d"', '"e f']])
+            secret = "PRIVATE@a.b"
+        else:
+            kinds = rng.sample(["so", "so, so", 'a "b"\nc', "a\tb|c;d"], 2)
+            said = [f"{rng.choice(kinds)} {i}" for i in range(60)]
+            secret = rng.choice(["PRIVATE@a.b", "PRIVATE, or so", "PRIVATE\nPRIVATE", f"a\nb{delimiter}PRIVATE"])
         rows = [[text if name == "Text" else secret for name in header] for text in said]
+        rows[0] = [said[0] if name == "Text" else name for name in header]  # as a quiz has the options A to D
         records = [dict(zip(header, row, strict=True)) for row in rows]
         for _ in range(rng.choice([0, 2, 20])):
-            odd = rng.choice([["Week 1"], [], ["PRIVATE"] * 5, ["PRIVATE"] * len(header) + [""]])
-            rows.insert(rng.randrange(len(rows)), odd)
-        if rng.random() < 0.1:  # a second table, with its columns in another order
-            rows += [row[::-1] for row in [header, *rows]]
-        content = rng.choice(["", "Text\n", "Notes, 2020\n\n"]) + table([header, *rows], rng.choice(",;\t|"))
+            rows.insert(rng.randrange(1, 60), rng.choice([["Week 1"], []]))
+        second = rng.choice([header, header, header[::-1]])  # the header of a file that is joined to this one
+        more = [row if second == header else row[::-1] for row in rows[40:]]
+        rows = [header, *rows[:40], ["\ufeff" + second[0], *second[1:]], *more]
+        content = "\n".join(map(delimiter.join, rows)) if is_bare else table(rows, delimiter)
         name, content, field = rng.choice(
             [
-                ("a.csv", content, ""),
-                ("a.log", content, "text"),
+                ("a.csv", rng.choice(["", "Text\n", "Notes, 2020\n\n"]) + content, ""),
+                ("a.txt", "\ufeff" + content, ""),
                 ("a.jsonl", json_lines(records), ""),
-                ("a.json", [{"chat": [record]} for record in records], rng.choice(["chat.text", "chat"])),
+                ("a.json", [{"chat": [record]} for record in records], "chat.text"),
             ]
         )
-        with contextlib.suppress(InputError):
+        try:
             assert read(name, content, field) == said
-            read_count += 1
-    assert read_count > 200
+        except InputError as error:
+            # Only with two columns can both lines of the last secret pass for rows.
+            is_ambiguous = said[9] == '"a b' or (secret.startswith("a\n") and len(header) == 2)
+            causes = {"another header": second != header, "has a quote": is_ambiguous, "left out": len(rows) > 70}
+            assert any(cause in str(error) for cause, is_there in causes.items() if is_there)
 
 
 @pytest.mark.parametrize(
@@ -179,8 +190,7 @@ def test_no_value_of_an_unnamed_column_is_ever_read():
     [
         ("a.csv", "type,text\ntext,so\n", "", ["so"]),
         ("a.csv", 'Posts, notes, and more\nemail, text\nu@a.b, "so, it is"\nv@a.b, no', "", ["so, it is", "no"]),
-        ("a.csv", "q,a\nwhy,so\nq,a\nhow,thus\n", "a q", ["so\nwhy", "thus\nhow"]),
-        ("a.tsv", 'n\ttext\n1\t"Yes, I said\nu@a.b\tno"\n', "", ['"Yes, I said', 'no"']),
+        ("a.csv", "q,a\nwhy,so,\nhow,thus,,\n", "a q", ["so\nwhy", "thus\nhow"]),
         ("a.txt", "Survey\t\n\t\nemail \ttext\nu@a.b\tso\n", "", ["so"]),
         ("a.py", "from sql import engine, text\nf(a, b)", "", ["from sql import engine, text\nf(a, b)"]),
         ("a.json", {"q": ["a", "b"], "a": ["c", None], "n": 2}, "a q", ["c\na", "b"]),
@@ -234,8 +244,13 @@ CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
         (CHAPTERS, "--val ch1.txt --test ch1.txt", "both"),
         ({"a.txt": "ab"}, "--val a.txt", "folder"),
         ({"a.csv": songs()}, "--field=lyrics --field=words", "(?s)named 'words'.*--field=email"),
-        ({"a.csv": "Posts\nn,text\n1,a b\n2,a, b\n3,c d\n"}, "", "\n.*do not fit.*line 4"),
-        ({"a.csv": 'n,text\n1,"a\nb"\n2,"c d\n3,e f\n'}, "", "line 4 has a quote"),
+        ({"a.csv": "Posts\nn,text\n1,a b\n2,a, b\n3,c d\n"}, "", "\n.*do not fit.*quotes.*line 4"),
+        ({"a.csv": 'name,text,note\n"Lee, Ann",so\n'}, "", "3 cells(?!.*quotes).*line 2 has 2"),
+        ({"a.csv": 'n,text\n1,"a, b\nc"\n2,"c d\n3,e f\n'}, "", "line 4 has a quote"),
+        ({"a.csv": 'n|text\nOn "x"\n1|"a\nu@a.b|c"\n'}, "", "line 3 has a quote"),
+        ({"a.csv": "Type,Text\n\ntext,email address\nso,u@a.b"}, "", "line 3.*another header"),
+        ({"a.csv": "n,email,text\n1,u@a.b,so\nn,email,phone\n"}, "", "line 3.*another header"),
+        ({"a.csv": "email,text\nu@a.b,sotext,email\n"}, "", "line 2.*another header"),
         ({"a.csv": "Text\n1,u@a.b,a b\nv@a.b, it is, or not\nw@a.b, no\n"}, "", "needs a header"),
         ({"a.jsonl": json_lines([{"text": a} for a in A] + [{"b": b} for b in B])}, "", "(?s)15%.*--field=b"),
         ({"a.txt": prose(9), "b.csv": songs()}, "", "(?s)left out.*b.csv.*--field=lyrics"),

@@ -1,6 +1,7 @@
 """From a table to documents: the cells that stand in the named columns, in the rows that fit the header."""
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -13,68 +14,98 @@ _UNSPLIT = "\uffff"  # the delimiter for a table of one column: a character that
 _HEAD_LINES = 200  # in which the header is looked for
 # A delimiter with no space after it, except as in 1,000, or one that follows an id or an address. Prose has few.
 _SPLIT_LINE = rb"(?m)(?:[\t|;,](?!(?<=\d,)\d{3}\b)\S|^(?=\S*[\d@])\S*[,;] ).*"
-_QUOTED = rb'"(?:"|(?<![^\n]")[^"\t\n]*"\t)'  # a doubled quote, or quotes round a row's first cell
-# The group is a quote that opens a cell and does not end it, or would take in the cells of a later row.
-_STRAY = rb'(?<![^\t\n])(?:"(?:[^"\t]*|[^"\n]*)"(?![^\t\n])|("))'
-_MISFITS = "rows that do not fit the header, which you must mend, with quotes round any cell that holds a delimiter"
 
 Row = list[str]
+_BROKEN = Row()  # stands for a row with a quote that is not closed, or not doubled
 
 
-def _rows(content: bytes, delimiter: str, first_line: int = 1, **options: Any) -> Iterator[tuple[int, Row]]:
-    """Each row that is not empty, from this line on, with the line that it starts on."""
-    csv.field_size_limit(10**9)
-    lines = map(bytes.decode, itertools.islice(io.BytesIO(content), first_line - 1, None))
-    reader = csv.reader(lines, delimiter=delimiter, **options)
-    line = first_line
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield line, cells
-            line = first_line + reader.line_num
-    except csv.Error:
-        raise InputError(
-            f"line {line} has a quote that is not closed, or not doubled; mend it, or give --raw"
-        ) from None
+def _rows(content: bytes, **options: Any) -> Iterator[tuple[int, Row]]:
+    """Each row, with the number of lines above it."""
+    csv.field_size_limit(1_000_000_000)
+    reader = csv.reader(map(bytes.decode, io.BytesIO(content)), **options)
+    while True:
+        line = reader.line_num
+        try:
+            yield line, next(reader)
+        except csv.Error:
+            yield line, _BROKEN
+        except StopIteration:
+            return
 
 
-def _name(cell: str) -> str:
-    return cell.strip().strip('"').casefold()
+def _names(cells: Row) -> dict[str, int]:
+    """A row as a header: each name, and its column, from 1. Files that were joined keep their byte-order marks."""
+    return {name: i for i, cell in enumerate(cells, 1) if (name := cell.strip().strip('"\ufeff').casefold())}
 
 
-def read(content: bytes, names: list[str], skip: Callable) -> Iterator[Row]:
+def read(content: bytes, fields: list[str], skip: Callable) -> Iterator[Row]:
     """The header's names, and then each row's cells in the named columns. skip() is told of rows that do not fit.
 
-    The header is the first row that holds the names, and what stands above it is a title. If there is no such row, the
+    The header is the first row that holds the fields, and what stands above it is a title. If there is no such row, the
     one that looks most like a header is given, to word an error.
     """
     head = b"".join(itertools.islice(io.BytesIO(content), _HEAD_LINES))
     # A name that stands alone may be the title of a wider table, whose rows must never pass for a single column.
     unquoted = re.sub(rb'"[^"]*"', b"x", head)
     is_wide = 3 * len(re.findall(_SPLIT_LINE, unquoted)) > unquoted.count(b"\n")
-    candidates = [(1, 0, 0, "", Row(), "")]  # the last resort, for a file with no rows
+    candidates = [(1, 0, 0, "", Row())]  # the last resort, for a file with no rows
     for delimiter in "\t|;," + _UNSPLIT:
-        for line, cells in _rows(head, delimiter):
-            filled = list(filter(None, map(_name, cells)))
-            count = len(set(names) & set(filled))
-            merit = len(filled) > 1 if count else sum(map(str.isidentifier, filled))
-            if len(cells) > 1 or (delimiter == _UNSPLIT and not is_wide):
-                candidates.append((-count, -merit, line, delimiter, filled, cells[-1]))
-    *_, line, delimiter, filled, last_cell = min(candidates)
-    yield filled
+        for line, cells in _rows(head, delimiter=delimiter):
+            names = _names(cells)
+            count = len(names.keys() & fields)
+            merit = len(names) > 1 if count else sum(map(str.isidentifier, names))
+            if names and (len(cells) > 1 or (delimiter == _UNSPLIT and not is_wide)):
+                candidates.append((-count, -merit, line, delimiter, cells))
+    *_, title_lines, delimiter, cells = min(candidates)
+    header = _names(cells)
+    yield list(header)
 
-    # Unix tools write a TSV, and people write a list, with no quoting: a quotation mark is part of the text.
-    is_bare = delimiter in ("\t", _UNSPLIT) and not re.search(_QUOTED, content) and any(re.findall(_STRAY, content))
-    quote = None if is_bare else '"'
-    rows = _rows(content, delimiter, line, quotechar=quote, strict=True, skipinitialspace=last_cell.startswith(" "))
-    _, header = next(rows)
-    columns = [i for name in names for i, cell in enumerate(header) if _name(cell) == name]
-    width = max(i for i, cell in enumerate(header, 1) if cell.strip())  # a spreadsheet pads rows with empty cells
-    for line, cells in rows:
-        # Tables that were joined repeat their header. If it has changed, the text may now be in another column.
-        if cells != header and len(set(map(_name, cells)).intersection(filled)) > 1:
-            raise InputError(f"line {line} is another header; give each table a file of its own")
-        if not width <= len(cells) <= len(header) or "".join(cells[width:]).strip():
-            skip(_MISFITS, len(delimiter.join(cells).encode()), f" line {line}")
-        elif cells != header:
-            yield [cells[i] for i in columns if cells[i]]
+    table = content.split(b"\n", title_lines)[-1]
+    rows = functools.partial(_rows, delimiter=delimiter, strict=True, skipinitialspace=cells[-1].startswith(" "))
+    columns = [i for field in fields for i, cell in enumerate(cells) if field in _names([cell])]
+    width = max(header.values())
+
+    def fits(cells: Row) -> bool:
+        """Empty cells past the header's last name are padding. A row that is too short may be a piece of another."""
+        return len(cells) >= width and not "".join(cells[width:]).strip()
+
+    # Unix tools and people write tables with no quoting, in which a quotation mark is part of the text. So the lines
+    # that hold one are read both ways. Quoting is given up only if it is broken, and fewer rows misfit without it.
+    with_quotes = re.sub(rb'(?m)^[^"\n]*$\n?', b"", table)
+    quoted_misfits = [cells for _, cells in rows(with_quotes) if not fits(cells)]
+    bare_misfit_count = sum(not fits(cells) for _, cells in rows(with_quotes, quotechar=None))
+    bare_lead = len(quoted_misfits) - bare_misfit_count  # in rows
+    is_bare = bare_lead > 0 and _BROKEN in quoted_misfits
+
+    above = ""  # the text of the previous row
+    for line, cells in rows(table, quotechar=None if is_bare else '"'):
+        line += title_lines + 1
+        joined = "".join(cells).strip()
+        # If the lines fit as well without quoting, a cell that spans them may have taken in other rows' columns.
+        if cells is _BROKEN or (bare_lead >= 0 and width > 1 and "\n" in joined):
+            raise InputError(
+                f"line {line} has a quote that is not doubled, or not closed on that line, so it is unclear where the "
+                "row ends; mend the quote, put the cell on one line, or give --raw"
+            )
+        names = _names(cells)
+        if joined and names != header:  # tables that were joined repeat their header, which is not read
+            # Another header may put the text in another column, so a row that could be one stops the file.
+            shared = names.keys() & header
+            if fits(cells):
+                texts = [cells[i] for i in columns if cells[i]]
+                yield texts
+                if shared.isdisjoint(fields):  # a header that calls the text something else
+                    is_header = len(shared) > 1 and all(map(str.isidentifier, texts))
+                else:  # below an empty row, what passed for the header may have been a note
+                    is_header = len(shared) > 1 or not above
+            else:
+                remedy = "add the missing cells" if len(cells) < width else "put quotes round cells with a delimiter"
+                reason = f"rows that do not fit the header's {width} cells; {remedy}, or give --raw for plain text"
+                skip(reason, len(joined.encode()), f" line {line} has {len(cells)}")
+                is_header = bool(shared)  # a header runs into the row above if that file had no final line end
+            if is_header:
+                raise InputError(
+                    f"line {line} holds a column's name, and may be another header; give each table a file of its own "
+                    "with no notes or empty rows, or else mend that line"
+                )
+        above = joined
