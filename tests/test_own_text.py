@@ -189,6 +189,7 @@ def test_no_unnamed_column_is_ever_read_and_only_a_faulty_or_ambiguous_table_is_
     "name, content, fields, expected",
     [
         ("a.csv", "type,text\ntext,so\n", "", ["so"]),
+        ("a.csv", "Type,Text\n,\ntext,email address\nso,u@a.b", "", ["so"]),
         ("a.csv", 'Posts, notes, and more\nemail, text\nu@a.b, "so, it is"\nv@a.b, no', "", ["so, it is", "no"]),
         ("a.csv", "q,a\nwhy,so,\nhow,thus,,\n", "a q", ["so\nwhy", "thus\nhow"]),
         ("a.txt", "Survey\t\n\t\nemail \ttext\nu@a.b\tso\n", "", ["so"]),
@@ -248,7 +249,7 @@ CHAPTERS = {f"ch{i}.txt": prose(30, i) for i in range(4)}
         ({"a.csv": 'name,text,note\n"Lee, Ann",so\n'}, "", "3 cells(?!.*quotes).*line 2 has 2"),
         ({"a.csv": 'n,text\n1,"a, b\nc"\n2,"c d\n3,e f\n'}, "", "line 4 has a quote"),
         ({"a.csv": 'n|text\nOn "x"\n1|"a\nu@a.b|c"\n'}, "", "line 3 has a quote"),
-        ({"a.csv": "Type,Text\n\ntext,email address\nso,u@a.b"}, "", "line 3.*another header"),
+        ({"a.csv": "type,text\n\ntext,hello\ntext,so"}, "", "line 3.*another header"),
         ({"a.csv": "n,email,text\n1,u@a.b,so\nn,email,phone\n"}, "", "line 3.*another header"),
         ({"a.csv": "email,text\nu@a.b,sotext,email\n"}, "", "line 2.*another header"),
         ({"a.csv": "Text\n1,u@a.b,a b\nv@a.b, it is, or not\nw@a.b, no\n"}, "", "needs a header"),

@@ -250,9 +250,9 @@ def test_max_epochs_ends_it_sooner_a_short_text_is_evaluated_early_and_too_littl
 
 
 def test_minutes_that_evaluating_would_use_up_are_refused_before_anything_long(clock, run):
-    clock["now"], clock["pace"] = 0, 5
+    clock["now"], clock["pace"] = 0, 10
     with refused("config/finetune.py"):
-        output(train, "--init_from=run --minutes=2 --device=cpu")
+        output(train, "--init_from=run --minutes=1 --device=cpu")
     assert clock["now"] < 30
 
 

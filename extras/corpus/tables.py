@@ -12,6 +12,7 @@ from system import InputError
 
 _UNSPLIT = "\uffff"  # the delimiter for a table of one column: a character that text does not use
 _HEAD_LINES = 200  # in which the header is looked for
+_NOTE_LINES = 10  # a longer block above an empty row is a table of its own
 # A delimiter with no space after it, except as in 1,000, or one that follows an id or an address. Prose has few.
 _SPLIT_LINE = rb"(?m)(?:[\t|;,](?!(?<=\d,)\d{3}\b)\S|^(?=\S*[\d@])\S*[,;] ).*"
 
@@ -38,25 +39,35 @@ def _names(cells: Row) -> dict[str, int]:
     return {name: i for i, cell in enumerate(cells, 1) if (name := cell.strip().strip('"\ufeff').casefold())}
 
 
-def read(content: bytes, fields: list[str], skip: Callable) -> Iterator[Row]:
-    """The header's names, and then each row's cells in the named columns. skip() is told of rows that do not fit.
+def _find_header(content: bytes, fields: list[str]) -> tuple[int, str, Row]:
+    """The number of lines above the header, which are a title, and its delimiter and cells.
 
-    The header is the first row that holds the fields, and what stands above it is a title. If there is no such row, the
-    one that looks most like a header is given, to word an error.
+    It is the first row that holds the fields. If there is none, the one most like a header is given, to word an error.
     """
-    head = b"".join(itertools.islice(io.BytesIO(content), _HEAD_LINES))
+    lines = list(itertools.islice(io.BytesIO(content), _HEAD_LINES))
+    head = b"".join(lines)
     # A name that stands alone may be the title of a wider table, whose rows must never pass for a single column.
     unquoted = re.sub(rb'"[^"]*"', b"x", head)
     is_wide = 3 * len(re.findall(_SPLIT_LINE, unquoted)) > unquoted.count(b"\n")
-    candidates = [(1, 0, 0, "", Row())]  # the last resort, for a file with no rows
+    candidates = [((1, 0), 0, "", Row())]  # the last resort, for a file with no rows
     for delimiter in "\t|;," + _UNSPLIT:
         for line, cells in _rows(head, delimiter=delimiter):
             names = _names(cells)
             count = len(names.keys() & fields)
             merit = len(names) > 1 if count else sum(map(str.isidentifier, names))
             if names and (len(cells) > 1 or (delimiter == _UNSPLIT and not is_wide)):
-                candidates.append((-count, -merit, line, delimiter, cells))
-    *_, title_lines, delimiter, cells = min(candidates)
+                candidates.append(((-count, -merit), line, delimiter, cells))
+    rank, line, delimiter, cells = min(candidates)
+    # A few notes may hold the fields too. Then the last row that does is the header, if an empty row is just above it.
+    last_line, last = max((row[1], row[3]) for row in candidates if row[0] == rank and row[2] == delimiter)
+    if _names(last) != _names(cells) and last_line < _NOTE_LINES and not lines[last_line - 1].strip(b" \t|;,\n"):
+        return last_line, delimiter, last
+    return line, delimiter, cells
+
+
+def read(content: bytes, fields: list[str], skip: Callable) -> Iterator[Row]:
+    """The header's names, and then each row's cells in the named columns. skip() is told of rows that do not fit."""
+    title_lines, delimiter, cells = _find_header(content, fields)
     header = _names(cells)
     yield list(header)
 
