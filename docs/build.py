@@ -28,20 +28,40 @@ RECORDS = DOCS / "records"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 POST = {name: f"{bpb:.4f}" for name, bpb in report.ROWS.items() if bpb}
 METHODS = {"baseline": "baseline", "loop": "looping", "shuffle": "shuffling", "spectral": "rescaler"}
-RETUNED = {"baseline": "baseline_decay", "loop": "loop_tuned", "shuffle": "shuffle_tuned"}
+POSTS_ROWS = METHODS | {
+    "shuffle_5m": "shuffling, 5M parameters, trained longer",
+    "ensemble": "that model, averaged over 16 orders",
+    "loop_2layer": "two blocks, looped (3M)",
+    "shared_ffn": "shuffling, with one shared MLP (5M)",
+}
+TUNED_ROWS = {
+    "baseline_tuned": "tuned baseline",
+    "baseline_long": "the same, with shuffling's compute",
+    "shuffle_tuned": "tuned shuffling",
+    "loop_tuned": "tuned looping",
+}
 TEXTS = {
     "shakespeare": "Shakespeare",
     "tinyshakespeare": "Tiny Shakespeare",
     "bovary": "Madame Bovary",
     "opticks": "Opticks",
 }
+FINE_TUNED = {"poem": "Paradise Lost", "report": "a technical report", "opticks": "Opticks (not tuned on)"}
 PAQ8PX = {"tinyshakespeare": 1.724, "bovary": 1.566, "shakespeare": 1.534}  # quoted; docs/recipe.md gives the method
 SPLITS = "val", "test"
 
 
 def load(folder: str) -> Rows:
-    """Each run's scores are at the post's context and stride, if it has such scores."""
-    return {name: list(map(records.as_post, seeds)) for name, seeds in records.load(RECORDS / folder).items()}
+    """A folder's runs by row, with their scores at the post's context and stride if they have such scores.
+
+    Unlike reproduce.py, this pools seeds from different commits, provided that their options and data agree.
+    """
+    rows: Rows = defaultdict(list)
+    for path in sorted((RECORDS / folder).glob("*.json")):
+        seeds = rows[records.row_of(path)]
+        seeds.append(records.as_post(records.read(path)))
+        assert seeds[-1]["experiment"] == seeds[0]["experiment"], path
+    return dict(rows)
 
 
 def read_json(name: str) -> Record:
@@ -53,7 +73,7 @@ def runs(rows: Rows) -> list[Record]:
 
 
 def each_seed(seeds: list[Record], key: str) -> str:
-    return " and ".join(f"{record[key]:.4f}" for record in seeds if key in record)
+    return ", ".join(f"{record[key]:.4f}" for record in seeds if key in record)
 
 
 def scores(seeds: list[Record]) -> Line:
@@ -63,45 +83,63 @@ def scores(seeds: list[Record]) -> Line:
 # ---- The post's experiments at full size ----
 
 
-def headline() -> str:
+def the_posts_rows() -> str:
     rows, lines = load("full"), []
-    for name, method in METHODS.items():
+    rows["ensemble"] = [record["ensemble"] for record in rows[report.ENSEMBLE_OF]]
+    for name, method in POSTS_ROWS.items():
         line = {"method": method, "the post's val": POST[name]}
-        line |= {f"our {split}": each_seed(rows[name], f"{split}_bpb") for split in SPLITS}
-        if name in RETUNED:
-            line |= {f"retuned {split}": each_seed(rows[RETUNED[name]], f"{split}_bpb") for split in SPLITS}
+        lines.append(line | {f"our {split}": each_seed(rows[name], f"{split}_bpb") for split in SPLITS})
+    return report.table(lines)
+
+
+def tuned_rows() -> str:
+    """Means over seeds, and each row's gap from the tuned baseline of the same seeds."""
+    rows, lines = load("full"), []
+    for name, method in TUNED_ROWS.items():
+        line = {"method": method, "seeds": str(len(rows[name]))}
+        for split in SPLITS:
+            gap = "" if name == "baseline_tuned" else pairing.gap(rows[name], rows["baseline_tuned"], split)
+            line[split] = f"{np.mean([record[f'{split}_bpb'] for record in rows[name]]):.4f}"
+            line[f"{split} gap"] = gap.removesuffix(" (one seed)")
         lines.append(line)
     return report.table(lines)
 
 
 def full_size() -> str:
-    """A line for each row, with the two options that were retuned."""
+    """A line for each row, with the options that tuning changed, and each seed's scores."""
     rows, lines = load("full"), []
-    for name in [*METHODS, "baseline_decay", "loop_tuned", "shuffle_decay", "shuffle_tuned"]:
+    for name in filter(rows.get, [*POSTS_ROWS, "baseline_decay", "shuffle_decay", *TUNED_ROWS]):
         seeds = rows[name]
         line = {"row": f"`{name}`"}
-        line |= {f"`{option}`": str(seeds[0]["config"][option]) for option in ("muon_lr", "weight_decay")}
-        line |= scores(seeds)
+        line |= {f"`{option}`": str(seeds[0]["config"][option]) for option in ("muon_lr", "weight_decay", "max_iters")}
+        line["best step"] = ", ".join(str(record["best_step"]) for record in seeds)
+        lines.append(line | scores(seeds))
+    return report.table(lines)
+
+
+def ensembles() -> str:
+    lines = []
+    for name, seeds in load("full").items():
         if "ensemble" in seeds[0]:
-            line["ensemble's val, test"] = "{val_bpb:.4f}, {test_bpb:.4f}".format_map(seeds[0]["ensemble"])
-        lines.append(line)
+            lines.append({"row": f"`{name}`"} | scores([record["ensemble"] for record in seeds]))
     return report.table(lines)
 
 
 def draw_curves() -> None:
     rows = load("full")
     named: Rows = {}
-    for name, retuned in RETUNED.items():
-        named |= {METHODS[name]: rows[name], f"{METHODS[name]}, retuned": rows[retuned]}
+    for name in "baseline", "loop", "shuffle":
+        named |= {METHODS[name]: rows[name], TUNED_ROWS[f"{name}_tuned"]: rows[f"{name}_tuned"]}
+    named["tuned baseline, longer"] = rows["baseline_long"]
     light_then_dark = matplotlib.color_sequences["Paired"]
-    with matplotlib.rc_context({"axes.prop_cycle": cycler(color=light_then_dark)}):
+    with matplotlib.rc_context({"axes.prop_cycle": cycler(color=[*light_then_dark[:6], "black"])}):
         save_picture(report.curves(named), DOCS / "figures/full-curves.png")
 
 
 def other_orders() -> str:
     rows, lines = load("full"), []
-    for name in "baseline", "loop", "shuffle", "shuffle_tuned":
-        probe = rows[name][0]["probe"]
+    for name in "baseline", "baseline_tuned", "loop", "shuffle", "shuffle_5m", "shuffle_tuned":
+        probe = next(record["probe"] for record in rows[name] if "probe" in record)
         own, rearranged = probe["own_order"], np.mean(probe["permuted"])
         lines.append({"row": f"`{name}`", "in its own order": f"{own:.3f}", "rearranged": f"{rearranged:.3f}"})
     return report.table(lines)
@@ -136,7 +174,7 @@ def scale_models() -> str:
     return report.table(lines)
 
 
-# ---- The tuned recipe ----
+# ---- The recipe ----
 
 
 def text_of(record: Record) -> str:
@@ -145,18 +183,19 @@ def text_of(record: Record) -> str:
 
 
 def recipe_runs() -> list[Record]:
-    some = runs(load("cpu/quick") | load("full/quick"))
+    on_a_gpu = load("full/quick")
+    some = [*runs(load("cpu/quick")), *on_a_gpu["quick_minute"], *on_a_gpu["quick_decay"]]
     return sorted(some, key=lambda record: list(TEXTS).index(text_of(record)))
 
 
 def training(record: Record) -> str:
-    return f"{record['seconds'] / 60:.0f} min, {'H100' if 'H100' in record['hardware'] else 'CPU'}"
+    seconds = record["seconds"]
+    return f"{seconds:.0f} s, H100" if "H100" in record["hardware"] else f"{seconds / 60:.0f} min, CPU"
 
 
-def against_the_post() -> str:
-    some = [*runs(load("cpu/quick")), *load("full/quick")["quick_decay"]]
-    lines = [{"training": training(record)} | scores([record]) for record in filter(records.is_as_post, some)]
-    return report.table(lines)
+def recipe_in_a_minute() -> str:
+    (record,) = load("full/quick")["quick_minute"]
+    return "{val_bpb:.4f} in {seconds:.0f} s".format_map(record)
 
 
 def recipe_scores() -> str:
@@ -193,39 +232,37 @@ def pieces() -> str:
     return report.table([{f"`{option}`": f"{costs[option]:+.3f}" for option in worst_first}])
 
 
-# ---- docs/records/README.md and docs/speed.md ----
+# ---- Fine-tuning, and speed ----
 
 
 def fine_tuning() -> str:
-    lines = []
-    for record in runs(load("cpu/fine_tuning")):
-        parent = record["parent"]
-        line = {"starting model": f"`{Path(record['config']['init_from']).name}`" if parent else "none"}
-        line["val bpb before"] = f"{parent['val_bpb']:.4f}" if parent else ""
-        lines.append(line | {"after": f"{record['val_bpb']:.4f}"})
+    """The trained model before and after config/finetune.py, and the recipe from scratch on the same bytes."""
+    rows, lines = load("cpu/finetune"), []
+    for name, text in FINE_TUNED.items():
+        (tuned,), (scratch,) = rows[name], rows[f"{name}_scratch"]
+        line = {"text": text, "before": f"{tuned['parent']['val_bpb']:.3f}"}
+        line["fine-tuned"] = "{val_bpb:.3f}, {test_bpb:.3f}".format_map(tuned)
+        line["seconds (evaluating)"] = "{seconds:.0f} ({eval_seconds:.0f})".format_map(tuned)
+        line["`quick.py` from scratch"] = "{val_bpb:.3f}, {test_bpb:.3f}".format_map(scratch)
+        lines.append(line)
     return report.table(lines)
 
 
 def steps() -> str:
-    """Milliseconds for a step, for the two configs that the post's code also ran."""
-    columns = {  # by whose code ran, and with what
-        (True, ""): "the post's",
-        (True, "--compile"): "the post's, compiled",
-        (False, ""): "ours",
-        (False, "TORCHINDUCTOR_CPP_WRAPPER=1 TORCHINDUCTOR_MIX_ORDER_REDUCTION=0"): "ours, C++ wrapper",
-    }
-    lines = {config: {"config": f"`{config}`"} for config in ("baseline", "shuffle")}
-    for row in csv.DictReader((RECORDS / "steps.csv").read_text().splitlines()):
-        column = columns.get((row["code"].startswith("the post's"), row["with"]))
-        if column and row["config"] in lines:
-            lines[row["config"]][column] = f"{float(row['ms_per_step']):.1f}"
-    return report.table(list(lines.values()))
+    """Milliseconds for a step. Each config has a row for the post's code, and then one for ours."""
+    rows, lines = list(csv.DictReader((RECORDS / "steps.csv").read_text().splitlines())), []
+    for posts, ours in zip(rows[::2], rows[1::2], strict=True):
+        posts_ms, our_ms = float(posts["ms_per_step"]), float(ours["ms_per_step"])
+        line = {"config": f"`{ours['config']}`", "GPU": ours["gpu"]}
+        line["the post's code"] = f"{posts_ms:.1f}" + (", compiled" if posts["with"] else "")
+        lines.append(line | {"ours": f"{our_ms:.1f}", "times as fast": f"{posts_ms / our_ms:.1f}"})
+    return report.table(lines)
 
 
 def timings() -> str:
     """For the larger inputs, in the first checkout that was timed."""
     lines: dict[str, Line] = defaultdict(dict)
-    columns = {"": "scale model", "scale": "scale model", "full": "full size", "quick": "tuned recipe"}
+    columns = {"": "scale model", "scale": "scale model", "full": "full size", "quick": "the recipe"}
     _, *rows = csv.reader((RECORDS / "timings.csv").read_text().splitlines())
     for model, command, times_larger, seconds, *_ in rows:
         if times_larger == "10" and model in columns:
@@ -235,14 +272,20 @@ def timings() -> str:
 
 def blocks() -> dict[str, str]:
     """The text for each marker, which is named after the function that makes it."""
-    makers = [headline, full_size, other_orders, scale_models, against_the_post, recipe_scores, against_compressors]
-    makers += [pieces, fine_tuning, steps, timings]
+    makers = [the_posts_rows, tuned_rows, full_size, ensembles, other_orders, scale_models, recipe_scores]
+    makers += [recipe_in_a_minute, against_compressors, pieces, fine_tuning, steps, timings]
     return {maker.__name__.replace("_", " "): maker() for maker in makers}
 
 
 def fill(page: str, found: dict[str, str]) -> str:
-    """The page with each of its tables rebuilt. A marker that has no table is a KeyError."""
-    return re.sub(r"(?s)(<!-- ([^\n]*?) -->).*?<!-- end -->", lambda m: f"{m[1]}\n{found[m[2]]}\n<!-- end -->", page)
+    """The page with each of its tables and figures rebuilt. A marker that has none is a KeyError."""
+
+    def filled(marker: re.Match) -> str:
+        text = found[marker[2]]
+        line_end = "\n" if text.startswith("|") else ""  # a table stands on lines of its own
+        return f"{marker[1]}{line_end}{text}{line_end}<!-- end -->"
+
+    return re.sub(r"(?s)(<!-- ([^\n]*?) -->).*?<!-- end -->", filled, page)
 
 
 def main() -> None:

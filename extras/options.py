@@ -9,7 +9,7 @@ from system import InputError
 
 @dataclass
 class Config(settings.Config):
-    # the tuned recipe, in extras/recipe/
+    # the recipe, in extras/recipe/
     pointer: int = key(0, "the width of a head that copies from the context; 0 is none", 0, shapes_model=True)
     pointer_match: int = key(
         0, "the pointer favours exact matches of up to this many tokens", 0, shapes_model=True, needs="--pointer"

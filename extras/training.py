@@ -1,4 +1,4 @@
-"""The tuned recipe's training, as a subclass of the core's: its model, its epochs and its second pass."""
+"""The recipe's training, as a subclass of the core's: its model, its epochs and its second pass."""
 
 import importlib
 import sys

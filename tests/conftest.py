@@ -27,7 +27,7 @@ TINY = (
     "--batch_size=4 --min_depth=1 --max_depth=6 --max_loops=2 --max_iters=12 --warmup_iters=1 --eval_interval=6 "
     "--log_interval=1 --spectral_start=2 --spectral_interval=2 --spectral_rate=0.2"
 ).split()
-# What the tuned recipe adds to the model.
+# What the recipe adds to the model.
 ADDITIONS = {"pointer": 6, "pointer_match": 2, "window": 3, "mix_previous": True, "spelling": True, "bigrams": 50}
 ADDED = " ".join(f"--{key}={value}" for key, value in ADDITIONS.items())
 SANDWICH = """from programs import sampler

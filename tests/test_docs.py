@@ -18,12 +18,14 @@ def test_every_table_is_that_of_the_result_files():
         assert BUILD["fill"](page, found) == page, f"run python docs/build.py for {path}"
 
 
-@pytest.mark.parametrize("row", ["baseline_decay", "loop_tuned", "shuffle_tuned"])
-def test_a_retuned_config_has_the_options_of_its_result_file(row):
-    cfg, _ = settings.resolve(settings.Config, *settings.parse_args([f"config/{row}.py", "--scale=full"]))
-    recorded = BUILD["read_json"](f"full/{row}-seed1")["config"]
-    differing = {name for name, value in vars(cfg).items() if value != recorded.get(name, value)}
-    assert differing <= {"out_dir", "micro_batch_size"}
+@pytest.mark.parametrize("row, seeds", BUILD["load"]("full").items(), ids=BUILD["load"]("full"))
+def test_a_rows_command_has_the_options_of_its_result_files(row, seeds):
+    command = (
+        "config/shuffle.py --weight_decay=0.75 --eval_interval=500" if row == "shuffle_decay" else f"config/{row}.py"
+    )
+    cfg, _ = settings.resolve(settings.Config, *settings.parse_args([*command.split(), "--scale=full"]))
+    differing = {name for record in seeds for name, value in vars(cfg).items() if value != record["config"][name]}
+    assert differing <= {"out_dir", "micro_batch_size", "seed"}
 
 
 def test_every_link_leads_somewhere():

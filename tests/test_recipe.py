@@ -1,4 +1,4 @@
-"""The tuned recipe: its n-gram, reusing states, --adapt, the second pass, epochs and --minutes."""
+"""The recipe: its n-gram, reusing states, --adapt, the second pass, epochs and --minutes."""
 
 import json
 import re

@@ -2,7 +2,7 @@
 
 python evaluate.py RUN --input a.txt b.txt   # any text that prepare.py reads
 python evaluate.py RUN --adapt               # learn from the text as it is read
-python evaluate.py RUN --context 16384       # let the tuned recipe's pointer see further than it was trained to
+python evaluate.py RUN --context 16384       # let the recipe's pointer see further than it was trained to
 python evaluate.py RUN --explain             # what depth, order, each block and copying are worth
 python evaluate.py RUN --tokens              # the text, with each token's bits
 """

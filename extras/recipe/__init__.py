@@ -1,1 +1,1 @@
-"""The tuned recipe of config/quick.py: its model, its n-gram, --adapt and --minutes."""
+"""The recipe of config/quick.py: its model, its n-gram, --adapt and --minutes."""

@@ -1,4 +1,4 @@
-"""The layers that the tuned recipe adds to the post's model. docs/recipe.md says what each is worth."""
+"""The layers that the recipe adds to the post's model. docs/recipe.md says what each is worth."""
 
 import math
 import zlib

@@ -1,4 +1,4 @@
-"""The tuned recipe's model: the post's GPT, plus a pointer, an attention window, mixing and a richer embedding.
+"""The recipe's model: the post's GPT, plus a pointer, an attention window, mixing and a richer embedding.
 
 Each method calls the one that it overrides, with any arguments that you have added, so an edit to model.py reaches it.
 """

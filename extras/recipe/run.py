@@ -1,4 +1,4 @@
-"""A run of the tuned recipe: the core's Run, with the recipe's model, its n-gram and its long context."""
+"""A run of the recipe: the core's Run, with the recipe's model, its n-gram and its long context."""
 
 import importlib
 from pathlib import Path
