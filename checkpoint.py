@@ -218,7 +218,11 @@ class Run:
     def dataset(self) -> Dataset:
         """The run's dataset or, for Shakespeare, today's edition of it."""
         roots = data_roots(self.path, vars(self.facts))
-        return prepare.reopen(self.cfg.dataset, self.facts.fingerprint, roots, self.tokenizer)
+        data = prepare.reopen(self.cfg.dataset, self.facts.fingerprint, roots, self.tokenizer)
+        held_out = [text["held_out"] for text in self.facts.texts if text.get("held_out")]
+        if data.fingerprint != self.facts.fingerprint and any(p != prepare.held_out_plays(data) for p in held_out):
+            raise InputError(f"data/{data.name} holds out other plays than this run did; prepare it as it was then")
+        return data
 
     def tokens(self, split: str) -> np.ndarray:
         """A split's tokens. Of train, only those that the run trained on."""

@@ -48,7 +48,7 @@ TRAIN_SAMPLE = 8192  # tokens of train behind each train_bpb
 SHOWN_TOKENS = 60  # of the sample that a finished run shows
 _ROUNDING_NATS = 1e-3  # by which two copies of a model may differ on one token
 _WRITTEN = "ckpt.pt best.pt result.json log.csv curves.png source".split()  # by every run
-_STAGED = ".staged"
+_STAGED = ".layershuffle-staged"
 _COLUMNS = "step loss depth train_bpb val_bpb lr grad_norm".split()
 _TITLES = {
     "loss": "training loss (nats per token, dropout on)",
@@ -99,8 +99,8 @@ def set_aside(path: Path) -> None:
 
 
 def move_in_staged(folder: Path) -> None:
-    """Finish Journal.save_with(), which a kill may have cut off. Until ckpt.pt has left, nothing staged counts."""
-    if not (folder / _STAGED / "ckpt.pt").exists():
+    """Finish Journal.save_with(), if a kill has cut it off. Nothing staged counts until the checkpoint has left."""
+    if not (folder / _STAGED / "ckpt.new").exists():
         for new in (folder / _STAGED).glob("[!.]*"):
             set_aside(folder / new.name)
             system.replace(new, folder / new.name)
@@ -145,10 +145,11 @@ class Journal:
     def facts(self) -> Facts:
         cfg, data = self.cfg, self.training.data
         line_ends = self.token_counts * [token.endswith(b"\n") for token in data.tokenizer.by_id]
+        text = {"arrays": {"tokens": self.training.tokens}, "held_out": prepare.held_out_plays(data)}
         return Facts(
             tokenizer=data.tokenizer.spec,
             fingerprint=data.fingerprint,
-            texts=[checkpoint.text_entry(cfg, data.fingerprint) | {"arrays": {"tokens": self.training.tokens}}],
+            texts=[checkpoint.text_entry(cfg, data.fingerprint) | text],
             # A sample with no prompt starts after the commonest token that ends a line or, failing that, at all.
             opening=int(np.argmax(line_ends if line_ends.any() else self.token_counts)),
             draws=programs.ensemble(cfg, programs.KEPT_DRAWS),
@@ -188,11 +189,11 @@ class Journal:
         """Save ckpt.pt together with its code. All are staged, and moving ckpt.pt in commits the others."""
         staged = self.path(_STAGED)
         shutil.rmtree(staged, ignore_errors=True)
-        self.save(f"{_STAGED}/ckpt.pt")
+        self.save(f"{_STAGED}/ckpt.new")
         source.write(code, staged / "source")
         if self.cfg.init_from != "resume" and (sampler := source.of_sampler(self.cfg)):
             system.write_atomically(staged / SAMPLER, sampler.encode())
-        system.replace(staged / "ckpt.pt", self.path("ckpt.pt"))
+        system.replace(staged / "ckpt.new", self.path("ckpt.pt"))
         move_in_staged(self.folder)
         staged.rmdir()
 

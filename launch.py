@@ -75,7 +75,7 @@ class Launch:
         self.saved: Stored = {}  # the checkpoint that the run starts from, if any
         self.configure(request.flags)
 
-    def get_config(self) -> Config:
+    def get_ready(self) -> None:
         """Check the config and the device, prepare a built-in dataset, and note any values that go unused."""
         self.cfg.check()
         programs.candidates(self.cfg)  # tries the sampler and eval_order, before anything is downloaded or written
@@ -85,7 +85,6 @@ class Launch:
             self.configure(self.request.flags)  # since the files may ask for its sizes
         for note in self.notes.values():
             say(f"note: {note}")
-        return self.cfg
 
     def is_finished(self) -> bool:
         """Whether the run that is to be resumed has its result already. If so, this says so."""

@@ -164,6 +164,12 @@ def is_the_posts_text(data: Dataset) -> bool:
     return has_the_posts_train and has_the_posts_val(data.name, data.meta["val_bytes"])
 
 
+def held_out_plays(data: Dataset) -> list[str]:
+    """A checkpoint keeps these, since another edition stands in for its own only if it holds out the same."""
+    works = data.meta["val_works"] + data.meta["test_works"]
+    return [work["title"] for work in works if data.name in _SHAKESPEARES]
+
+
 def note_edition(data: Dataset) -> None:
     """Say so if this is Shakespeare, but not byte for byte the text that the post used."""
     if data.name in _SHAKESPEARES:

@@ -43,11 +43,6 @@ from system import InputError, say
 LONG_ROWS = ("shuffle_5m", "loop_2layer", "shared_ffn")  # one seed by default; the others get three
 
 
-def _config_file(row: str) -> Path:
-    row = report.ENSEMBLE_OF if row == "ensemble" else row
-    return Path(row if row.endswith(".py") else f"config/{row}.py")
-
-
 def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
     swept, axes = [], []
     for sweep in args.sweep:
@@ -56,7 +51,8 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
         axes.append([f"--{key}={value}" for value in values.split(",")])
     found: dict[str, Job] = {}
     for row in args.rows or report.ROWS:
-        file = _config_file(row)
+        row = report.ENSEMBLE_OF if row == "ensemble" else row
+        file = Path(row if row.endswith(".py") else f"config/{row}.py")
         seeds = args.seeds or ("1" if file.stem in LONG_ROWS else "1,2,3")
         points = itertools.product(*([] if file.stem == args.control else axes))
         for seed, point in itertools.product(seeds.split(","), points):
@@ -65,6 +61,8 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
                 continue
             if found.setdefault(job.label, job).folder != job.folder:
                 raise InputError(f"two different configs are both named {file.stem}; rename one")
+    if swept and all(job.files[0].stem == args.control for job in found.values()):
+        raise InputError("a sweep does not apply to the control, and there is no other row; leave out --control")
     return sorted(found.values(), key=lambda job: job.cfg.seed)  # one seed of every row first
 
 
@@ -77,6 +75,10 @@ def _control(args: argparse.Namespace, planned: list[Job]) -> str:
         return ""
     finished = [*report.load(args.out, "cpu"), *report.load(args.out, "full")]
     return report.find(args.control, [*finished, *(job.name for job in planned)])
+
+
+def _has_results(out: Path) -> bool:
+    return any(out.glob("records/*/*.json"))
 
 
 def _devices(name: str) -> list[str]:
@@ -201,7 +203,7 @@ def main(argv: list[str] | None = None) -> None:
             raise InputError(f"a result file's name must end in .json, unlike {args.record[1]}")
         return records.write(args.record[1], measure(args.record[0], args))
     if args.report:
-        if not (out / "records").is_dir():
+        if not _has_results(out):
             raise InputError(f"there are no result files in {out}; run reproduce.py without --report first")
         return report.write(out, _control(args, []), with_test=not args.sweep)
 
@@ -209,6 +211,8 @@ def main(argv: list[str] | None = None) -> None:
     _control(args, planned)  # so that a wrong name is refused before any training
     if not args.plan:  # a job's config and hash depend on its data, so that comes first
         report.make_room(out)
+        if args.rows[1:] or not _has_results(out):  # a single row that is added to a table keeps that table's control
+            system.write_atomically(out / report.FIRST_ROW, planned[0].name.encode())
         for name in {job.cfg.dataset for job in planned}:
             prepare.ensure(name)
             prepare.note_edition(Dataset(name))  # a missing dataset is refused here once, and not by every run
@@ -235,8 +239,7 @@ def main(argv: list[str] | None = None) -> None:
         runner = jobs.Runner(slots, max(1, torch.get_num_threads() // len(slots)), deadline)
         runner.run(todo)
         failures = runner.failures
-    if (out / "records").is_dir():
-        system.write_atomically(out / report.FIRST_ROW, planned[0].name.encode())
+    if _has_results(out):
         report.write(out, _control(args, planned), with_test=not args.sweep)
     if failures:
         raise InputError(f"{failures} of {len(todo)} runs failed (see above); the same command tries them again")

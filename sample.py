@@ -66,18 +66,23 @@ def with_shortcut(model: GPT, order: Order, shortcut: Predictor, most_tokens: fl
 
 
 class SamePath:
-    """What was kept of earlier tokens is valid only while each pass runs the same parts of the blocks in the same
-    order, which early exit or routing may change at any token. This raises an error as soon as a pass has not."""
+    """What was kept of earlier tokens is valid only while every token runs the same parts of the blocks, in the same
+    order. Early exit or routing may change that at any token, and then this raises an error."""
 
     def __init__(self, model: GPT) -> None:
         self.paths: list[list[nn.Module]] = []  # of the first pass, and of the one in progress
         for block in model.blocks:
             for part in block.children():
-                part.register_forward_pre_hook(lambda part, _: self.paths[-1].append(part))
+                part.register_forward_pre_hook(self.note)
 
-    def checked(self, one_pass: Callable, *args: Any, **options: Any) -> Any:
-        self.paths = [*self.paths[:1], []]
-        output = one_pass(*args, **options)
+    def note(self, part: nn.Module, args: tuple) -> None:
+        if args[0].size(1) != self.length:
+            raise RuntimeError("only some of the tokens run this part of a block")
+        self.paths[-1].append(part)
+
+    def checked(self, one_pass: Callable, tokens: Tensor, **options: Any) -> Any:
+        self.paths, self.length = [*self.paths[:1], []], tokens.size(1)
+        output = one_pass(tokens, **options)
         if self.paths[-1] != self.paths[0]:
             raise RuntimeError("this token took another path through the blocks")
         return output

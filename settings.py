@@ -350,7 +350,8 @@ def resolve(
     cfg = schema(**values | settled)
     cfg.out_dir = os.path.expanduser(cfg.out_dir)  # a shell leaves the ~ in --out_dir=~/run alone
 
-    if "eval_interval" in flags and cfg.dataset not in prepare.RESERVED:  # those are never evaluated early
+    has_new_interval = "eval_interval" in flags and cfg.eval_interval != (saved or {}).get("eval_interval")
+    if has_new_interval and cfg.dataset not in prepare.RESERVED:  # those are never evaluated early
         cfg.eval_early = flags.get("eval_early", False)
 
     notes = _without_effect(cfg, from_files | flags)

@@ -79,7 +79,7 @@ def fit(training: "Training", until: int, journal: Journal | None = None) -> Non
         scaler.update()
         means |= {"depth": len(order), "lr": cfg.learning_rate * lr_factor(cfg, step), "grad_norm": norm}
         if cfg.spectral and step % cfg.spectral_interval == 0:
-            spectral.update(model, batch[:, :-1], order, step)  # the optional rescalers are fitted, and not trained
+            spectral.update(model, batch[:, :-1], order, step)  # the post's other idea, which needs no gradients
             hardware.share_buffers(model.blocks)
         training.average(decay=min(cfg.ema_decay, (1 + step) / (10 + step)))  # update the weights' moving average
         training.count_step(order)
@@ -248,7 +248,7 @@ def can_average(buffer: Tensor) -> bool:
 
 
 def pick_training(beyond_the_post: bool) -> type[Training]:
-    """The one door to extras/. For the post's configs it stays shut, and nothing there runs."""
+    """An option that settings.py lacks, or fine-tuning, needs the subclass in extras/. The post's configs never do."""
     if beyond_the_post and system.HAS_EXTRAS:
         from extras import training
 
@@ -258,21 +258,22 @@ def pick_training(beyond_the_post: bool) -> type[Training]:
 
 def carry_out(files: list[Path], flags: settings.Values) -> Path:
     """All that a run does, from its config files and flags to its result. Returns the run's folder."""
-    with launch.Request(files, flags) as request:
+    with launch.Request(files, flags) as request:  # at its end, any sampler that a config file replaced is put back
         training_class = pick_training(request.goes_beyond_the_post())
-        launcher = training_class.launch_class(request)
-        cfg = launcher.get_config()  # this also downloads a built-in text, the first time
+        launcher = training_class.launch_class(request)  # reads the config
+        launcher.get_ready()  # checks it, picks the device, and downloads a built-in text the first time
         if launcher.is_finished():  # there is nothing left to resume
-            return Path(cfg.out_dir)
+            return Path(launcher.cfg.out_dir)
 
         with hardware.training_on(launcher.device):  # under torchrun, this joins the other ranks
             training = launcher.build_or_resume(training_class)
-            with launcher.open_folder() as journal:  # locks it, and saves the code there; None except on rank 0
-                with launch.stoppable(training):  # after Ctrl-C, fit() saves and the process exits here
+            # By default the folder is a new one under runs/. It is locked, and gets a copy of the code.
+            with launcher.open_folder() as journal:  # the journal writes there; only rank 0 has one
+                with launch.stoppable(training):  # after Ctrl-C, fit() saves, and leaving this block exits
                     fit(training, training.cfg.max_iters, journal)
                 if journal:
-                    journal.finish()  # evaluates best.pt on all of val, and prints and writes the result
-    return Path(training.cfg.out_dir)
+                    journal.finish()  # evaluates best.pt on all of val, prints the score, and writes result.json
+    return Path(launcher.cfg.out_dir)
 
 
 def run(*args: str | Path, **options: Any) -> checkpoint.Run:

@@ -30,13 +30,13 @@ POST = {name: f"{bpb:.4f}" for name, bpb in report.ROWS.items() if bpb}
 METHODS = {"baseline": "baseline", "loop": "looping", "shuffle": "shuffling", "spectral": "rescaler"}
 POSTS_ROWS = METHODS | {
     "shuffle_5m": "shuffling, 5M parameters, trained longer",
-    "ensemble": "that model, averaged over 16 orders",
+    "ensemble": "that model, as an ensemble of 16 orders",
     "loop_2layer": "two blocks, looped (3M)",
     "shared_ffn": "shuffling, with one shared MLP (5M)",
 }
 TUNED_ROWS = {
     "baseline_tuned": "tuned baseline",
-    "baseline_long": "the same, with shuffling's compute",
+    "baseline_long": "the same, trained to shuffling's compute",
     "shuffle_tuned": "tuned shuffling",
     "loop_tuned": "tuned looping",
 }

@@ -90,6 +90,7 @@ def test_the_control_is_the_first_row_named_or_the_one_that_was_typed(toy):
         Path(name).write_text(f"dropout = 0.{len(name)}" * (name != "both.py"))
     rest = f"--config both.py --seeds=1 {FLAGS}"
     assert controls(f"zebra.py ant.py {rest}") == {"zebra-both": "", "ant-both": "zebra-both"} == controls("--report")
+    assert controls(f"ant.py {rest}")["ant-both"] == "zebra-both"
     for arguments in f"ant.py zebra.py {rest}", f"zebra.py ant.py {rest} --control ant.py", "--report --control ant":
         assert controls(arguments) == {"zebra-both": "ant-both", "ant-both": ""}
     for arguments in f"loop {rest}", "--report":

@@ -159,11 +159,15 @@ def shipped(monkeypatch):
     publish(PLAYS | {"HAMLET": PLAYS["HAMLET"].replace("the", "thy", 3)})
 
 
-def test_another_edition_is_evaluated_with_the_models_tokenizer_but_not_resumed(shipped, capsys):
+def test_another_edition_is_evaluated_with_the_models_tokenizer_but_not_resumed(shipped, capsys, monkeypatch):
     assert evaluated("shipped")["bpb"] == result("shipped")["val_bpb"] and "edition" in capsys.readouterr().err
     assert Dataset("shakespeare").tokenizer.spec != load("shipped/best.pt")["tokenizer"]
     with refused("changed"):
         resume("shipped", "--max_iters=2")
+    monkeypatch.setattr(prepare, "VAL_PLAYS", ["LEAR"])
+    output(prepare, "--dataset shakespeare")
+    with refused("other plays"):
+        evaluated("shipped")
 
 
 def test_its_text_is_prepared_for_the_overlap_check_which_ignores_case_and_punctuation(shipped, capsys):

@@ -193,6 +193,8 @@ def test_no_unnamed_column_is_ever_read_and_only_a_faulty_or_ambiguous_table_is_
         ("a.csv", 'Posts, notes, and more\nemail, text\nu@a.b, "so, it is"\nv@a.b, no', "", ["so, it is", "no"]),
         ("a.csv", "q,a\nwhy,so,\nhow,thus,,\n", "a q", ["so\nwhy", "thus\nhow"]),
         ("a.txt", "Survey\t\n\t\nemail \ttext\nu@a.b\tso\n", "", ["so"]),
+        ("a.txt", "Export\n\nemail,text\nu@a.b,so\n", "", ["so"]),
+        ("a.txt", "date of the post, text, no.\nu@a.b, so, 1\n", "", ["so"]),
         ("a.py", "from sql import engine, text\nf(a, b)", "", ["from sql import engine, text\nf(a, b)"]),
         ("a.json", {"q": ["a", "b"], "a": ["c", None], "n": 2}, "a q", ["c\na", "b"]),
         ("a.txt", {"x": PAIRS}, "x.a x.hint x.q", ["just so\nwhy so?", "like this\nhow?"]),
@@ -428,6 +430,7 @@ def test_the_separator_hides_no_overlap():
     known = seen.remember(f"name {i}\n" for i in range(0, 400, 2))
     works = [("title", f"name {i}\n\t\n") for i in range(400)]
     assert seen.sift(known, works) == (works[::2], works[1::2])
+    assert not seen.share(seen.remember(["#..#S#\n"]), [("another maze", "##.S.#\n")])
 
 
 def test_the_vocabulary_grows_with_the_text_and_keeps_marks_in_their_words(capsys):

@@ -61,15 +61,19 @@ def test_kept_keys_and_values_give_the_plain_logits_whatever_the_edit(monkeypatc
 
 
 @pytest.mark.parametrize("additions", [{}, ADDITIONS])
-def test_a_token_that_exits_early_gets_the_plain_logits_and_so_do_those_after_it(monkeypatch, additions):
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_token_that_exits_early_gets_the_plain_logits_and_so_do_those_after_it(monkeypatch, additions, alone):
     def trunk(self, x, order, plain=GPT.trunk):
-        return plain(self, x, order[:1] if x[0, -1, 0] > 9 else order)
+        active, x = x[0, :, 0] < 9, plain(self, x, order[:1]).clone()
+        if alone:
+            x[:, active] = plain(self, x[:, active], order[1:])
+        return x if alone or not active[-1] else plain(self, x, order[1:])
 
     monkeypatch.setattr(GPT, "trunk", trunk)
     net, order, tokens = random_model(**additions, block_size=32), [2, 0, 2], [*range(20), 36, *range(5)]
     net.wte.weight.data[36, 0] = 99  # no probe has this token
     predict = reuse.predictor(net, order, False) if additions else sample.predictor(net, order, len(tokens))
-    for n in range(3, len(tokens)):
+    for n in range(23 if alone else 3, len(tokens)):
         expected = net(net.as_tensor(tokens[:n]), order=order)[0][0, -1]
         torch.testing.assert_close(predict(tokens[:n]), expected, atol=1e-3, rtol=0)
 

@@ -42,7 +42,7 @@ ROWS = {  # in the order in which they run, the most telling first, with the pos
     "shared_ffn": 1.6200,
 }
 
-_BASELINE = r"baseline\b"
+_BASELINE, _TUNED_BASELINE = r"baseline\b", r"baseline_tuned\b"
 _TUNED = r"(?!baseline_tuned)\w+_tuned\b|baseline_long\b"  # rows whose control is the tuned baseline
 _FLAG = re.compile(r"\+[^+~*]*")  # in a row's name
 _PARTS = re.compile(r"(?s)(.*?)(?: ± (\S+)| \[(\S+), (\S+)\])?(?: \((\w+ seeds?)\))?\Z")  # of a cell
@@ -103,13 +103,14 @@ def as_shown(rows: Rows) -> Rows:
 
 
 def load(out: Path, scale: str) -> Rows:
-    """The baseline, the row that was named first, the post's rows and any others. Numbers in names are in order."""
+    """The baselines, the row that was named first, the post's rows and any others. Numbers in names are in order."""
     found = records.load(out / "records" / scale)
     first = _configs((out / FIRST_ROW).read_text("utf-8")) if (out / FIRST_ROW).exists() else ""
 
-    def place(name: str) -> tuple[bool, bool, int, str]:
+    def place(name: str) -> tuple[int, int, str]:
         configs, padded = _configs(name), re.sub(r"(?<=[=~])\d+", lambda number: number[0].zfill(20), name)
-        return not re.match(_BASELINE, name), configs != first, [*ROWS, configs].index(configs), padded
+        leading = [re.match(_BASELINE, name), re.match(_TUNED_BASELINE, name), configs == first, True]
+        return list(map(bool, leading)).index(True), [*ROWS, configs].index(configs), padded
 
     return as_shown({name: found[name] for name in sorted(found, key=place)})
 
@@ -132,7 +133,7 @@ def _default_control(name: str, rows: Rows) -> str:
     like_the_first = [row for row in above if _configs(row) == _configs(names[0])]  # its versions and swept values
     controls = [row for row in above if re.match(_BASELINE, row)] or like_the_first or [name]
     if re.match(_TUNED, name):
-        controls = [row for row in names if re.match(r"baseline_tuned\b", row)] or controls
+        controls = [row for row in names if re.match(_TUNED_BASELINE, row)] or controls
     own = rows[name][0]  # its code's hash begins with the baseline's if only its config file adds to that code
     return min(
         controls,

@@ -16,16 +16,12 @@ WIDE = re.compile(
     rb"|(?P<utf_16_le>(?:[ -~\t\r\n]\0){4})|(?P<utf_16_be>(?:\0[ -~\t\r\n]){4})"
 )
 STARTS_AS_JSON = re.compile(rb'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
-# A first row of several cells, one of which is `text`. Tabs are so rare in prose that their row may follow a title.
-# A line with a space after each comma is prose or code if it has four words in a row, ends in a stop or a colon, or
-# stands above a line with no delimiter.
+# A row of several cells, one of which is `text`. It comes first or, if it cannot be prose, below a short title.
 STARTS_AS_TABLE = re.compile(
-    rb"(?im)(?:(?:.*\n){1,9}(?!.*\t\t\S))?"  # up to nine lines of title, unless the tabs below only align code,
-    rb"(?=.*\S *\t+ *\S)"  # then a line with tabs between its cells,
-    rb'(?:.*\t)? *"?text"? *(?:\t|$)'  # one of which is `text`
-    rb"|(?: *\n)*(?=.*[|;,] *\S)"  # or the first line has another delimiter,
-    rb"(?:(?=.*[|;,]\S)|(?!.*(?:\w \w+ \w+ \w|[.:]$|\n+[^|;,\n]+$)))"  # is not prose or code,
-    rb'(?:.*[|;,])? *"?text"? *(?:[|;,]|$)'  # and has such a cell
+    rb"(?im)(?:\s*(?!from |import )(?=.*[\t|;,] *\S)"  # the first line, unless it imports a name `text`,
+    rb"|(?:.*\n){1,9}(?=(?!.*\t\t\S).*\S *\t+ *\S"  # or a later one with tabs that do more than align code,
+    rb'|[\w"]+(?:[|;,][\w"][\w" ]*)+[|;,]*$))'  # or with names and no space after a delimiter
+    rb'(?:.*[\t|;,])? *"?text"? *(?:[\t|;,]|$)'
 )
 _JSON_START = re.compile(r"[^\s,\ufeff]")  # of the next value; files that were joined keep their byte-order marks
 

@@ -25,9 +25,10 @@ Hashes = np.ndarray  # of uint64
 
 
 def _essence(line: str) -> str:
-    """What editions agree on. A line without letters or digits, as in a text of symbols, keeps its other marks."""
-    line = unicodedata.normalize("NFKC", line).casefold()
-    return _NOT_A_WORD.sub("", line) or "".join(line.split())
+    """What editions agree on: the letters and digits. A line that is mostly symbols, as in a drawing, keeps those."""
+    marks = "".join(unicodedata.normalize("NFKC", line).casefold().split())
+    letters = _NOT_A_WORD.sub("", marks)
+    return letters if 2 * len(letters) >= len(marks) else marks
 
 
 def _batches(texts: Iterable[str]) -> Iterator[tuple[np.ndarray, Hashes, np.ndarray, Hashes]]:
