@@ -18,7 +18,7 @@ WIDE = re.compile(
 STARTS_AS_JSON = re.compile(rb'\s*(?:\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 # A row of several cells, one of which is `text`. It comes first or, if it cannot be prose, below a short title.
 STARTS_AS_TABLE = re.compile(
-    rb"(?im)(?:\s*(?!from |import )(?=.*[\t|;,] *\S)"  # the first line, unless it imports a name `text`,
+    rb"(?im)(?:(?: *\n)*(?!from |import )(?=.*[\t|;,] *\S)"  # the first line, unless it imports a name `text`,
     rb"|(?:.*\n){1,9}(?=(?!.*\t\t\S).*\S *\t+ *\S"  # or a later one with tabs that do more than align code,
     rb'|[\w"]+(?:[|;,][\w"][\w" ]*)+[|;,]*$))'  # or with names and no space after a delimiter
     rb'(?:.*[\t|;,])? *"?text"? *(?:[\t|;,]|$)'
