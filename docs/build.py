@@ -46,7 +46,13 @@ TEXTS = {
     "bovary": "Madame Bovary",
     "opticks": "Opticks",
 }
-FINE_TUNED = {"poem": "Paradise Lost", "report": "a technical report", "opticks": "Opticks (not tuned on)"}
+FINE_TUNED = {
+    "poem": "Paradise Lost",
+    "report": "a technical report",
+    "opticks": "Opticks",
+    "bovary": "Madame Bovary, in French",
+    "all_opticks": "all of Opticks, 567 KB",
+}
 PAQ8PX = {"tinyshakespeare": 1.724, "bovary": 1.566, "shakespeare": 1.534}  # quoted; docs/recipe.md gives the method
 SPLITS = "val", "test"
 
@@ -238,12 +244,14 @@ def pieces() -> str:
 def fine_tuning() -> str:
     """The trained model before and after config/finetune.py, and the recipe from scratch on the same bytes."""
     rows, lines = load("cpu/finetune"), []
+    rows["all_opticks_scratch"] = load("cpu/quick")["opticks"]
     for name, text in FINE_TUNED.items():
         (tuned,), (scratch,) = rows[name], rows[f"{name}_scratch"]
-        line = {"text": text, "before": f"{tuned['parent']['val_bpb']:.3f}"}
-        line["fine-tuned"] = "{val_bpb:.3f}, {test_bpb:.3f}".format_map(tuned)
+        assert tuned["val_bytes"] == scratch["val_bytes"], name
+        line = {"text": text, "val before": f"{tuned['parent']['val_bpb']:.3f}"}
+        line["val, test after"] = "{val_bpb:.3f}, {test_bpb:.3f}".format_map(tuned)
         line["seconds (evaluating)"] = "{seconds:.0f} ({eval_seconds:.0f})".format_map(tuned)
-        line["`quick.py` from scratch"] = "{val_bpb:.3f}, {test_bpb:.3f}".format_map(scratch)
+        line["`quick.py` from scratch"] = "{val_bpb:.3f}, {test_bpb:.3f} in {seconds:.0f} s".format_map(scratch)
         lines.append(line)
     return report.table(lines)
 
