@@ -233,7 +233,7 @@ def reopen(name: str, fingerprint: str, roots: list[Path], tokenizer: Tokenizer 
     data = Dataset(name)
     data.encode_with(tokenizer)
     if data.fingerprint != fingerprint:
-        system.warn(f"note: data/{name} is not the edition that this model trained on, so scores may differ a little")
+        system.warn(f"note: data/{name} is not the edition that this model trained on, and stands in for it")
     return data
 
 
