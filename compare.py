@@ -101,7 +101,7 @@ def runs(*given: Run | str | Path, control: str = "", csv: Path | None = None) -
 
     shown = report.as_shown(rows)
     if finished := {name: seeds for name, seeds in shown.items() if "step" not in seeds[0]}:
-        tables = report.lines(finished, control)
+        tables = report.lines(finished, control and report.find(control, finished))
         say(report.summary(*tables, for_terminal=True))
         say("\nA gap below 0 is better, and one seed's can be luck. reproduce.py trains several seeds of each config.")
         if csv:

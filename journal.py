@@ -427,7 +427,8 @@ class Journal:
         except Exception as error:
             say(f"note: curves.png could not be drawn ({error})")
 
-        # reproduce.py keeps the output, where a sample may quote the training text, and its commands are temporary.
+        # reproduce.py stores this output, and a sample may quote the training text. It also runs a temporary copy of
+        # the code, so the next commands would name a folder that is about to be deleted.
         if is_alone := DEADLINE not in os.environ:
             say(f"\na sample from the model:\n\n{self.run.generate(seed=0, max_new_tokens=SHOWN_TOKENS).strip()}\n")
         self.show_result(result)

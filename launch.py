@@ -306,7 +306,7 @@ class Stop:
         return bool(self.signals) or time.time() > self.deadline
 
     def note(self, number: int, frame: object) -> None:
-        """Only Ctrl-C counts twice, since run.sh and reproduce.py follow the first one with a SIGTERM."""
+        """A second Ctrl-C stops at once. A SIGTERM never does, since run.sh and reproduce.py send one after Ctrl-C."""
         if number == signal.SIGINT and number in self.signals:
             raise KeyboardInterrupt
         if not self.signals:

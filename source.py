@@ -20,8 +20,8 @@ from system import HERE, InputError
 
 _LIBRARY = "system hardware dataset settings programs model muon source checkpoint journal launch extras".split()
 _OURS = _LIBRARY + system.COMMANDS
-# These cannot change what is trained. (The code in a config file can, and is hashed apart.)
-# A dataset's fingerprint stands for the code that prepared it.
+# These cannot change what is trained. (The code in a config file can, and is hashed apart. Whatever
+# prepare.py changes shows in the dataset's fingerprint.)
 _BYSTANDERS = tuple(
     "config/ prepare.py sample.py compare.py reproduce.py bench.py extras/analysis/ extras/corpus/ "
     "extras/recipe/adapt.py extras/recipe/bytewise.py".split()

@@ -188,8 +188,7 @@ def _method(name: str, rows: Rows) -> Line:
 
 
 def lines(rows: Rows, control: str = "") -> tuple[list[Line], list[Line]]:
-    """Each row's scores with its gap from the control, and how they were obtained."""
-    control = control and find(control, rows)
+    """Each row's scores with its gap from the control, which is a name in `rows`, and how they were obtained."""
     scores = [_scores(name, rows, control or _default_control(name, rows)) for name in rows]
     return scores, [_method(name, rows) for name in rows]
 

@@ -63,7 +63,8 @@ def plan(launched: Launch, data: Dataset, measure_speed: bool) -> Config:
     cfg, flags, began = launched.cfg, launched.request.flags, launched.request.began["seconds"]
     budget_seconds = 60 * cfg.minutes
     refuse_misfit(cfg, data)
-    # Timing a full-size model on a CPU can itself take minutes. A model that is sized by the speed never does.
+    # On a CPU, timing a large model's evaluation can itself take minutes, so estimate it first. There is no need if
+    # the config files are about to size the model for this machine's speed.
     if launched.device.type == "cpu" and (launched.saved or not measure_speed):
         _refuse_long_evaluations(launched.journal_class(launched.training_class(replace(cfg, compile=False), data)))
     chosen: Values = {}
@@ -123,7 +124,7 @@ def _refuse_long_evaluations(log: Journal) -> None:
     # The unit is one token's pass through one block. The head costs about as much as a block.
     unit_seconds = (time.perf_counter() - began) / batch.numel() / (len(run.order) + 1)
     depths = [len(order) + 1 for order in orders]
-    # Windows overlap, unless states are reused. Each order's check for causality reads about two more.
+    # Sliding windows overlap, unless states are reused. Each order's check for causality reads two more windows.
     overlap = 1 if cfg.window else cfg.block_size / run.stride()
     val_tokens = len(log.val) * (overlap if log.is_fine_tuning() else 1) + 2 * cfg.block_size
     one_evaluation = sum(depths) * val_tokens + max(depths) * len(log.train)
